@@ -1,0 +1,134 @@
+// What a back end computes. This header and the kernels behind it know nothing of PyTorch.
+//
+// All tensors of one call are dense, non-empty, and share one dtype and one order in memory. A pointer is
+// aligned to its element and no further. "Real" is the type of the arithmetic and of all per-channel state:
+// double for Dtype::Double, float otherwise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define SAFE_OPS_INLINE __host__ __device__ __forceinline__
+#else
+#define SAFE_OPS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace safe_ops {
+
+enum class Dtype { Float, Double, BFloat16, Half };
+
+enum class Act { None, Relu, Clamp, Leaky, Silu, Hardswish };
+
+// One bit an element is all that the gradient of these activations needs.
+SAFE_OPS_INLINE constexpr bool has_mask(Act kind) {
+  return kind == Act::Relu || kind == Act::Clamp || kind == Act::Leaky;
+}
+
+struct Activation {
+  Act kind = Act::None;
+  double a = 0;  // Leaky's slope, or Clamp's lower bound
+  double b = 0;  // Clamp's upper bound
+};
+
+// Memory as a contiguous [outer, channels, inner] array. NCHW is {N, C, H*W}; channels_last and [N, C] have
+// inner == 1. A call with no per-channel constants reads only numel().
+struct Shape {
+  int64_t outer = 1, channels = 1, inner = 1;
+  SAFE_OPS_INLINE int64_t numel() const { return outer * channels * inner; }
+  SAFE_OPS_INLINE int64_t per_channel() const { return outer * inner; }
+};
+
+// Bit e % 8 of byte e / 8 belongs to element e in memory order. A mask is 4-byte aligned, and padded so that
+// four bytes can be read at any element's byte.
+SAFE_OPS_INLINE constexpr int64_t mask_bytes(int64_t numel) {
+  return (numel + 31) / 32 * 4 + 4;
+}
+
+// The rows of BatchNorm's constants, a Real[kConstantRows][channels] array. It normalises as
+// (x - mean) * scale + shift: folding the mean into the shift would cancel badly when the mean is large.
+enum ConstantRow { kMean, kScale, kShift, kInvStd, kWeight, kConstantRows };
+
+// act(normalise(x) + alpha * residual), or act(normalise(x)) + alpha * residual with `activate_first`.
+// The value is rounded to the dtype after each step, so it has the same bits whether or not steps are fused.
+struct Stage {
+  const void* x = nullptr;
+  const void* constants = nullptr;  // null: x is taken as it is
+  Activation act;
+  bool activate_first = false;
+};
+
+constexpr int kMaxStages = 8;
+
+// y = the last stage's value. Each stage after the first takes the one before it as its residual (alpha 1).
+// With one stage, y may be x or the residual; with more it is neither.
+struct Forward {
+  Dtype dtype = Dtype::Float;
+  Shape shape;
+  Stage stages[kMaxStages];
+  int stage_count = 1;
+  const void* residual = nullptr;  // of the first stage, or null
+  double alpha = 1;
+  void* y = nullptr;
+  uint8_t* mask = nullptr;  // written if given; only with one stage whose activation has_mask
+};
+
+// How BatchNorm gets its constants. Any of the four arrays of Real may be null, but the running statistics
+// come as a pair, and are there when not training.
+struct Norm {
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  void* running_mean = nullptr;
+  void* running_var = nullptr;
+  bool training = true;  // use the batch's statistics, and update the running ones
+  double momentum = 0.1;
+  double eps = 1e-5;
+  const double* moments = nullptr;  // stands in for the batch's own: see Backend::moments
+  void* constants = nullptr;        // the result
+};
+
+// The gradient of one Stage (never `activate_first`; alpha 1). With g = dy * act'(...), rounded to the dtype:
+//   dresidual = g,  dbias = sum(g),  dweight = sum(g * (x - mean)) * invstd,  dx = BatchNorm's gradient of g.
+// With no constants, dx = g and there is no other output. Any output may be null. None overlaps an input.
+struct Backward {
+  Dtype dtype = Dtype::Float;
+  Shape shape;
+  const void* dy = nullptr;
+  Stage stage;  // x is null where nothing needs it: act' is known, and neither dweight nor training is set
+  const uint8_t* mask = nullptr;   // gives act'; without it the activation's input is computed again
+  const void* residual = nullptr;  // needed only for that
+  bool training = false;           // the statistics depended on x
+  void* dx = nullptr;
+  void* dresidual = nullptr;
+  void* dweight = nullptr;  // Real[channels]
+  void* dbias = nullptr;    // Real[channels]
+  // For a batch spread over processes: [sum(g) by channel, sum(g * (x - mean)) by channel, values per
+  // channel]. One call writes this process's `sums`; a second reads their `totals` and gives dx alone.
+  double* sums = nullptr;
+  const double* totals = nullptr;
+};
+
+// Scratch memory on the tensors' device, aligned to 64 bytes. It lasts for the work that one call queues.
+struct Workspace {
+  virtual void* allocate(size_t bytes) = 0;
+  void* stream = nullptr;  // the current stream, where the device has streams
+
+ protected:
+  ~Workspace() = default;
+};
+
+// Results depend on the arguments alone, never on timing or the number of threads.
+struct Backend {
+  virtual const char* name() const = 0;
+  virtual void forward(const Forward& call, Workspace& workspace) const = 0;
+  // Fills norm.constants from the x of the call's one stage, then runs the call, whose stage points to them.
+  virtual void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const = 0;
+  virtual void backward(const Backward& call, Workspace& workspace) const = 0;
+  // out = [mean by channel, sum of squared deviations by channel, values per channel]
+  virtual void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const = 0;
+
+ protected:
+  ~Backend() = default;
+};
+
+}  // namespace safe_ops

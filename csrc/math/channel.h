@@ -1,0 +1,92 @@
+// BatchNorm's per-channel formulas, for every back end. They run once a channel, so they use double.
+#pragma once
+
+#include <cmath>
+
+#include "../backend.h"
+
+namespace safe_ops::math {
+
+struct Moments {
+  double count = 0, mean = 0, squares = 0;  // squares: the sum of squared deviations from the mean
+
+  // From the sum and the sum of squares of (x - pivot). The nearer the pivot to the mean, the less cancels.
+  SAFE_OPS_INLINE static Moments around(double pivot, double count, double sum, double sum_of_squares) {
+    const double offset = sum * (1 / count);
+    const double squares = sum_of_squares - sum * offset;
+    return {count, pivot + offset, squares < 0 ? 0 : squares};
+  }
+
+  // The pairwise update of Chan, Golub and LeVeque. One of the two counts must be positive.
+  SAFE_OPS_INLINE void merge(const Moments& other) {
+    const double share = other.count / (count + other.count);
+    const double gap = other.mean - mean;
+    squares += other.squares + gap * count * share * gap;
+    mean += gap * share;
+    count += other.count;
+  }
+};
+
+// Rounding to bfloat16 can carry a NaN's payload into the sign. No constant has a payload, so the inner loops
+// need no test for it.
+template <class Real>
+SAFE_OPS_INLINE Real plain(double value) {
+  return value != value ? Real(NAN) : Real(value);
+}
+
+SAFE_OPS_INLINE Moments given_moments(const double* moments, int64_t channels, int64_t c) {
+  return {moments[2 * channels], moments[c], moments[channels + c]};
+}
+
+// Writes channel c's constants and updates its running statistics. `batch` is read only in training.
+template <class Real>
+SAFE_OPS_INLINE void finish_channel(const Norm& norm, int64_t channels, int64_t c, const Moments& batch) {
+  Real* running_mean = static_cast<Real*>(norm.running_mean);
+  Real* running_var = static_cast<Real*>(norm.running_var);
+  const double mean = norm.training ? batch.mean : running_mean[c];
+  const double variance = norm.training ? batch.squares / batch.count : running_var[c];
+  if (norm.training && running_mean) {
+    const double m = norm.momentum;
+    running_mean[c] = Real((1 - m) * running_mean[c] + m * mean);
+    running_var[c] = Real((1 - m) * running_var[c] + m * (batch.squares / (batch.count - 1)));
+  }
+  const double invstd = 1 / sqrt(variance + norm.eps);
+  const double weight = norm.weight ? static_cast<const Real*>(norm.weight)[c] : 1;
+  const double bias = norm.bias ? static_cast<const Real*>(norm.bias)[c] : 0;
+  const double lost = Real(mean) == mean ? 0 : (mean - Real(mean)) * weight * invstd;  // by rounding the mean
+  Real* out = static_cast<Real*>(norm.constants) + c;
+  out[kMean * channels] = plain<Real>(mean);
+  out[kScale * channels] = plain<Real>(weight * invstd);
+  out[kShift * channels] = plain<Real>(bias - lost);
+  out[kInvStd * channels] = plain<Real>(invstd);
+  out[kWeight * channels] = plain<Real>(weight);
+}
+
+// Writes what the call asks for of channel c's sum(g) and sum(g * (x - mean)).
+template <class Real>
+SAFE_OPS_INLINE void store_sums(const Backward& call, int64_t c, double sum, double dot) {
+  const int64_t channels = call.shape.channels;
+  const Real* constants = static_cast<const Real*>(call.stage.constants);
+  if (call.dbias) static_cast<Real*>(call.dbias)[c] = Real(sum);
+  if (call.dweight) static_cast<Real*>(call.dweight)[c] = Real(dot * constants[kInvStd * channels + c]);
+  if (call.sums) {
+    call.sums[c] = sum;
+    call.sums[channels + c] = dot;
+    if (c == 0) call.sums[2 * channels] = double(call.shape.per_channel());
+  }
+}
+
+// dx = g * scale + (x - mean) * slope + offset. The call's totals, if any, stand in for `sum` and `dot`.
+template <class Real>
+SAFE_OPS_INLINE void input_gradient_terms(const Backward& call, int64_t c, double sum, double dot, Real& offset,
+                                          Real& slope) {
+  const int64_t channels = call.shape.channels;
+  const Real* constants = static_cast<const Real*>(call.stage.constants);
+  const double count = call.totals ? call.totals[2 * channels] : double(call.shape.per_channel());
+  const double share = constants[kScale * channels + c] * (-1 / count);
+  const double invstd = constants[kInvStd * channels + c];
+  offset = plain<Real>(share * (call.totals ? call.totals[c] : sum));
+  slope = plain<Real>(share * invstd * invstd * (call.totals ? call.totals[channels + c] : dot));
+}
+
+}  // namespace safe_ops::math
