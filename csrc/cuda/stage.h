@@ -1,0 +1,112 @@
+// The formulas of math/stage.h on a pack: a stage's value, and the gradient that passes its activation.
+//
+// What a stage consists of is decided at run time. Each test is the same for the whole grid and is made once
+// a pack, so it hides behind the memory traffic, and one kernel serves every combination.
+#pragma once
+
+#include "channels.h"
+
+namespace safe_ops::cuda {
+
+constexpr int kStageRows = kShift + 1;  // the rows of constants that normalising reads
+
+template <class D>
+using Linear = math::StageMath<D, Act::None>;
+
+// Calls f(formulas, whether they have a mask), unless there is no activation.
+template <class D, class F>
+SAFE_OPS_DEVICE void with_activation(const Activation& act, F f) {
+  switch (act.kind) {
+    case Act::None:
+      return;
+    case Act::Relu:
+      return f(math::StageMath<D, Act::Relu>(act), has_mask(Act::Relu));
+    case Act::Clamp:
+      return f(math::StageMath<D, Act::Clamp>(act), has_mask(Act::Clamp));
+    case Act::Leaky:
+      return f(math::StageMath<D, Act::Leaky>(act), has_mask(Act::Leaky));
+    case Act::Silu:
+      return f(math::StageMath<D, Act::Silu>(act), has_mask(Act::Silu));
+    case Act::Hardswish:
+      return f(math::StageMath<D, Act::Hardswish>(act), has_mask(Act::Hardswish));
+  }
+}
+
+template <class D, class K>
+SAFE_OPS_DEVICE void normalize(typename D::Lanes& v, const K& k) {
+#pragma unroll
+  for (int i = 0; i < D::kLanes; ++i)
+    v[i] = Linear<D>::normalize(v[i], k(kMean, i), k(kScale, i), k(kShift, i));
+}
+
+template <class D>
+SAFE_OPS_DEVICE void add(typename D::Lanes& v, const Pack& residual, typename D::Real alpha) {
+  const auto r = D::unpack(residual);
+#pragma unroll
+  for (int i = 0; i < D::kLanes; ++i) v[i] = Linear<D>::add(D::round(v[i]), r[i], alpha);
+}
+
+// Returns the mask's bits, if they are wanted.
+template <class D>
+SAFE_OPS_DEVICE unsigned activate(typename D::Lanes& v, const Activation& act, bool want_bits) {
+  unsigned bits = 0;
+  with_activation<D>(act, [&](const auto& math, bool maskable) {
+#pragma unroll
+    for (int i = 0; i < D::kLanes; ++i) v[i] = math.as_input(v[i]);
+    if (maskable && want_bits) {
+#pragma unroll
+      for (int i = 0; i < D::kLanes; ++i) bits |= math.passes(v[i]) ? 1u << i : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < D::kLanes; ++i) v[i] = math.value(v[i]);
+  });
+  return bits;
+}
+
+SAFE_OPS_INLINE bool recomputes_input(const Backward& call) {
+  return !call.mask && call.stage.act.kind != Act::None;
+}
+
+// One pack of what backward reads.
+template <class D>
+struct GradientInput {
+  using Lanes = typename D::Lanes;
+  Pack dy, x;
+  unsigned mask_byte;
+
+  SAFE_OPS_DEVICE static GradientInput read(const Backward& call, Span span, bool with_x) {
+    return {load<D>(call.dy, span), with_x ? load<D>(call.stage.x, span) : Pack{},
+            call.mask && span.count ? call.mask[span.at >> 3] : 0u};
+  }
+
+  // g = dy * act'(...). Few calls have a residual to read, so it is not given registers in advance.
+  template <bool normalized, class K>
+  SAFE_OPS_DEVICE Lanes gate(const Backward& call, Span span, const K& k) const {
+    const Activation& act = call.stage.act;
+    Lanes g = D::unpack(dy);
+    if (call.mask && act.kind == Act::Leaky) {
+      apply_mask(g, span, math::StageMath<D, Act::Leaky>(act));
+    } else if (call.mask) {
+      apply_mask(g, span, math::StageMath<D, Act::Relu>(act));
+    } else if (recomputes_input(call)) {
+      Lanes v = D::unpack(x);
+      if constexpr (normalized) normalize<D>(v, k);
+      if (call.residual) add<D>(v, load<D>(call.residual, span), 1);
+      with_activation<D>(act, [&](const auto& math, bool) {
+#pragma unroll
+        for (int i = 0; i < D::kLanes; ++i) g[i] = math.gradient(math.as_input(v[i]), g[i]);
+      });
+    }
+    return g;
+  }
+
+ private:
+  template <class Math>
+  SAFE_OPS_DEVICE void apply_mask(Lanes& g, Span span, const Math& math) const {
+    const unsigned bits = mask_byte >> (span.at & 7);
+#pragma unroll
+    for (int i = 0; i < D::kLanes; ++i) g[i] = math.gate(has_lane(bits, i), g[i]);
+  }
+};
+
+}  // namespace safe_ops::cuda
