@@ -1,0 +1,1 @@
+"""The CUDA kernels' own source, compiled for the host and run on host memory."""

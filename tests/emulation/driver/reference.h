@@ -1,0 +1,61 @@
+// What the back end should compute, in double and written from the definitions, with nothing from csrc/math.
+#pragma once
+
+#include "buffers.h"
+
+namespace reference {
+
+inline int64_t channel_of(const Shape& shape, int64_t i) {
+  return i / shape.inner % shape.channels;
+}
+
+inline double activate(const Activation& act, double v) {
+  switch (act.kind) {
+    case Act::Relu:
+      return v < 0 ? 0 : v;
+    case Act::Clamp:
+      return v < act.a ? act.a : v > act.b ? act.b : v;
+    case Act::Leaky:
+      return v > 0 ? v : v * act.a;
+    case Act::Silu:
+      return v / (1 + std::exp(-v));
+    case Act::Hardswish:
+      return v * std::clamp(v + 3, 0.0, 6.0) / 6;
+    default:
+      return v;
+  }
+}
+
+inline bool passes(const Activation& act, double v) {
+  if (act.kind == Act::Clamp) return v > act.a && v < act.b;
+  return v > 0 || (act.kind == Act::Relu && std::isnan(v));
+}
+
+inline double gradient(const Activation& act, double v, double dy) {
+  if (has_mask(act.kind)) return passes(act, v) ? dy : act.kind == Act::Leaky ? dy * act.a : 0;
+  if (act.kind == Act::Hardswish) return v <= -3 ? 0 : v < 3 ? dy * (2 * v + 3) / 6 : dy;
+  if (act.kind == Act::None) return dy;
+  const double sigmoid = 1 / (1 + std::exp(-v));
+  return dy * (sigmoid + v * sigmoid * (1 - sigmoid));
+}
+
+// The sum of term(element, channel) for each channel.
+template <class Term>
+Values sum_by_channel(const Shape& shape, Term term) {
+  std::vector<long double> sums(shape.channels);
+  for (int64_t i = 0; i < shape.numel(); ++i) sums[channel_of(shape, i)] += term(i, channel_of(shape, i));
+  return {sums.begin(), sums.end()};
+}
+
+struct Moments {
+  Values mean, squares;
+
+  Moments(const Shape& shape, const Values& x) {
+    mean = sum_by_channel(shape, [&](int64_t i, int64_t) { return x[i]; });
+    for (double& m : mean) m /= double(shape.per_channel());
+    squares =
+        sum_by_channel(shape, [&](int64_t i, int64_t c) { return (x[i] - mean[c]) * (x[i] - mean[c]); });
+  }
+};
+
+}  // namespace reference
