@@ -71,10 +71,10 @@ def _build(name: str, sources: list[Path], flags: list[str], link: list[str]) ->
 
 
 def _digest(sources: list[Path], settings: list[str]) -> str:
-    folders = {CSRC, CSRC / "math", HERE, HERE / "include", *(source.parent for source in sources)}
+    folders = {CSRC / "math", HERE, HERE / "include", *(source.parent for source in sources)}
     headers = sorted(header for folder in folders for header in folder.glob("*.h"))
     digest = hashlib.sha256("\0".join(settings).encode())
-    for path in [*sources, *headers]:
+    for path in [*sources, CSRC / "backend.h", *headers]:
         digest.update(path.name.encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()[:16]
 
