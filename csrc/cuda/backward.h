@@ -69,8 +69,7 @@ struct GradientSums {
 // rows that are loaded after the stage's go unused.
 template <class D, bool normalized>
 __global__ void __launch_bounds__(kSweepThreads)
-    backward_kernel(const __grid_constant__ Backward call, const __grid_constant__ Sweep<D> sweep,
-                    const void* table) {
+    backward_kernel(const __grid_constant__ Backward call, const __grid_constant__ Sweep<D> sweep, const void* table) {
   static_assert(int(kGradientRows) <= int(kConstantRows));
   const bool through_statistics = normalized && call.training && call.dx;
   const auto spans = sweep.spans();
@@ -108,8 +107,7 @@ void run_backward(const Backward& call, Workspace& workspace) {
   const bool normalized = table;
   if (normalized) {
     GradientSums<D> sums = {call, nullptr};
-    if (call.training && call.dx)
-      table = sums.table = allocate<Real>(workspace, kGradientRows * call.shape.channels);
+    if (call.training && call.dx) table = sums.table = allocate<Real>(workspace, kGradientRows * call.shape.channels);
     if (!call.totals && (sums.table || call.dweight || call.dbias || call.sums)) {
       reduce(sums, call.shape, workspace);
     } else if (sums.table) {

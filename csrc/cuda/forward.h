@@ -15,8 +15,7 @@ SAFE_OPS_DEVICE void store_mask(uint8_t* mask, const Array<Span, kSweepPacks>& s
   const int rank = threadIdx.x % sharers;
   bits <<= rank * D::kLanes;
 #pragma unroll
-  for (int distance = 1; distance < sharers; distance *= 2)
-    bits |= __shfl_xor_sync(kWholeWarp, bits, distance);
+  for (int distance = 1; distance < sharers; distance *= 2) bits |= __shfl_xor_sync(kWholeWarp, bits, distance);
 #pragma unroll
   for (int p = 0; p < kSweepPacks; ++p) {
     if (rank == 0 && spans[p].count) mask[spans[p].at >> 3] = uint8_t(bits >> 8 * p);

@@ -34,8 +34,7 @@ struct Grid {
 template <class... Args>
 void launch(const char* name, void (*kernel)(Args...), Grid grid, Workspace& workspace, const Args&... args) {
   const auto fail = [&](const char* why) {
-    throw std::runtime_error(std::string("safe_ops: could not launch the CUDA kernel '") + name +
-                             "': " + why);
+    throw std::runtime_error(std::string("safe_ops: could not launch the CUDA kernel '") + name + "': " + why);
   };
   if (grid.blocks > INT_MAX) fail("the tensor needs more blocks than a grid can hold");
   cudaLaunchConfig_t config = {};

@@ -37,8 +37,7 @@ SAFE_OPS_DEVICE int64_t team_in_grid(int team) {
 // The team's total, in its first thread. The whole block must call this, and only once.
 SAFE_OPS_DEVICE Pair team_total(Pair pair, int team) {
   for (int distance = 1; distance < team && distance < kWarp; distance *= 2) {
-    accumulate(
-        pair, {__shfl_xor_sync(kWholeWarp, pair.x, distance), __shfl_xor_sync(kWholeWarp, pair.y, distance)});
+    accumulate(pair, {__shfl_xor_sync(kWholeWarp, pair.x, distance), __shfl_xor_sync(kWholeWarp, pair.y, distance)});
   }
   if (team <= kWarp) return pair;
   const int warp = threadIdx.x / kWarp;
@@ -88,8 +87,7 @@ SAFE_OPS_DEVICE void add_packs(const Sum& sum, Tally& tally, int steps, Next nex
 
 template <class Sum, class D = typename Sum::Dtype>
 __global__ void __launch_bounds__(kReduceThreads)
-    plane_sums_kernel(const __grid_constant__ Sum sum, const __grid_constant__ PlanePlan<D> plan,
-                      Pair* partials) {
+    plane_sums_kernel(const __grid_constant__ Sum sum, const __grid_constant__ PlanePlan<D> plan, Pair* partials) {
   const Shape& shape = plan.shape;
   const int64_t numel = shape.numel(), period = shape.channels * shape.inner, slots = plan.slots.divisor();
   const int64_t index = team_in_grid(plan.team);
@@ -108,8 +106,7 @@ __global__ void __launch_bounds__(kReduceThreads)
   add_packs(sum, tally, steps, [&] {
     const int lead = int(plane_start & (D::kLanes - 1));  // lanes of the plane's first pack that precede it
     const int64_t offset = slot * D::kLanes - lead;
-    const unsigned lanes =
-        first_lanes(clamp_to_lanes<D>(shape.inner - offset)) & ~first_lanes(slot ? 0 : lead);
+    const unsigned lanes = first_lanes(clamp_to_lanes<D>(shape.inner - offset)) & ~first_lanes(slot ? 0 : lead);
     const Visit visit = {span_at<D>(plane_start + offset, numel), lanes};
     plane_start += hop.quotient * period, slot += hop.remainder;
     if (slot >= slots) plane_start += period, slot -= slots;
@@ -122,8 +119,7 @@ __global__ void __launch_bounds__(kReduceThreads)
 
 template <class Sum, class D = typename Sum::Dtype>
 __global__ void __launch_bounds__(kReduceThreads)
-    column_sums_kernel(const __grid_constant__ Sum sum, const __grid_constant__ ColumnPlan<D> plan,
-                       Pair* partials) {
+    column_sums_kernel(const __grid_constant__ Sum sum, const __grid_constant__ ColumnPlan<D> plan, Pair* partials) {
   const int64_t numel = plan.shape.numel();
   const int64_t slice = blockIdx.x / unsigned(plan.tiles), tile = blockIdx.x % unsigned(plan.tiles);
   const int down = int(threadIdx.x) / plan.tile_packs, across = int(threadIdx.x) % plan.tile_packs;
@@ -157,8 +153,7 @@ __global__ void __launch_bounds__(kReduceThreads)
 // A team adds up one channel of `partials`, which is laid out as a tensor of the given shape.
 template <class Sum>
 __global__ void __launch_bounds__(kReduceThreads)
-    finish_kernel(const __grid_constant__ Sum sum, const Pair* partials, Shape shape, Divider inner,
-                  int team) {
+    finish_kernel(const __grid_constant__ Sum sum, const Pair* partials, Shape shape, Divider inner, int team) {
   const int64_t channel = team_in_grid(team);
   const int64_t count = channel < shape.channels ? shape.per_channel() : 0;
   Pair total = {0, 0};
@@ -197,8 +192,7 @@ void reduce(const Sum& sum, Shape shape, Workspace& workspace) {
   if (has_long_planes<D>(shape)) {
     run("plane sums", plane_sums_kernel<Sum>, PlanePlan<D>(shape), kTeamSharedBytes);
   } else {
-    run("column sums", column_sums_kernel<Sum>, ColumnPlan<D>(shape),
-        D::kLanes * kReduceThreads * sizeof(Pair));
+    run("column sums", column_sums_kernel<Sum>, ColumnPlan<D>(shape), D::kLanes * kReduceThreads * sizeof(Pair));
   }
 }
 

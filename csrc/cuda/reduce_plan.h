@@ -87,9 +87,7 @@ struct ColumnPlan {
     slices = ceil_div(rows, steps * tile_rows);
   }
 
-  Shape partials() const {
-    return {slices * width / (shape.channels * shape.inner), shape.channels, shape.inner};
-  }
+  Shape partials() const { return {slices * width / (shape.channels * shape.inner), shape.channels, shape.inner}; }
   int64_t blocks() const { return tiles * slices; }
 };
 

@@ -35,8 +35,7 @@ SAFE_OPS_DEVICE void with_activation(const Activation& act, F f) {
 template <class D, class K>
 SAFE_OPS_DEVICE void normalize(typename D::Lanes& v, const K& k) {
 #pragma unroll
-  for (int i = 0; i < D::kLanes; ++i)
-    v[i] = Linear<D>::normalize(v[i], k(kMean, i), k(kScale, i), k(kShift, i));
+  for (int i = 0; i < D::kLanes; ++i) v[i] = Linear<D>::normalize(v[i], k(kMean, i), k(kScale, i), k(kShift, i));
 }
 
 template <class D>

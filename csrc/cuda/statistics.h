@@ -62,8 +62,7 @@ struct Statistics {
       }
     }
 
-    SAFE_OPS_DEVICE Array<Pair, width> result(const Statistics& sum, const ChannelMap& map,
-                                              int64_t at) const {
+    SAFE_OPS_DEVICE Array<Pair, width> result(const Statistics& sum, const ChannelMap& map, int64_t at) const {
       Array<Pair, width> pairs;
       ChannelCursor cursor(map, at);
 #pragma unroll
@@ -87,9 +86,8 @@ struct Statistics {
   SAFE_OPS_DEVICE void finish(int64_t channel, const Pair& total) const {
     math::Moments batch;
     if (norm.training) {
-      batch = norm.moments
-                  ? math::given_moments(norm.moments, shape.channels, channel)
-                  : math::Moments::around(first_of(channel), double(shape.per_channel()), total.x, total.y);
+      batch = norm.moments ? math::given_moments(norm.moments, shape.channels, channel)
+                           : math::Moments::around(first_of(channel), double(shape.per_channel()), total.x, total.y);
     }
     if (moments) {
       moments[channel] = batch.mean;

@@ -42,8 +42,7 @@ struct Sweep {
   // This thread's packs. Those beyond the tensor are empty, and come last.
   SAFE_OPS_DEVICE Array<Span, kSweepPacks> spans() const {
     const auto [group, column] = stride.divide(thread_in_grid());
-    const int64_t step = stride.divisor() * D::kLanes,
-                  first = group * kSweepPacks * step + column * D::kLanes;
+    const int64_t step = stride.divisor() * D::kLanes, first = group * kSweepPacks * step + column * D::kLanes;
     Array<Span, kSweepPacks> spans;
 #pragma unroll
     for (int p = 0; p < kSweepPacks; ++p) spans[p] = span_at<D>(first + p * step, numel);

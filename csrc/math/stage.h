@@ -78,7 +78,7 @@ struct StageMath {
       return M::round(dy * sigmoid * M::fma(v, one - sigmoid, one));
     } else if constexpr (kind == Act::Hardswish) {
       const V ramp = M::round(dy * M::fma(v, M::splat(1.0 / 3), M::splat(0.5)));
-      return v <= M::splat(-3) ? M::splat(0) : (v < M::splat(3) ? ramp : dy);
+      return v <= M::splat(-3) ? M::splat(0) : (v >= M::splat(3) ? dy : ramp);
     } else {
       return dy;
     }

@@ -20,8 +20,7 @@ class Fiber {
 
   // `body` must never return.
   explicit Fiber(void (*body)()) : body_(body), size_(kStackBytes) {
-    void* memory =
-        mmap(nullptr, kGuardBytes + size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* memory = mmap(nullptr, kGuardBytes + size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED || mprotect(memory, kGuardBytes, PROT_NONE)) throw std::bad_alloc();
     stack_ = static_cast<char*>(memory) + kGuardBytes;
     // Stacks that all start at the same offset in a page would compete for the same lines of the cache.

@@ -102,8 +102,7 @@ void check_stage(Harness& h, const Shape& shape, const Activation& act, Mode mod
   if (mode == Mode::Distributed) {
     h.near("count", 0, sums[2 * channels], count, 0);
     // Another process's share, so that the call cannot pass by using its own sums.
-    for (int64_t c = 0; c < channels; ++c)
-      sums.doubles()[c] = sum[c] += 1, sums.doubles()[channels + c] = dot[c] -= 2;
+    for (int64_t c = 0; c < channels; ++c) sums.doubles()[c] = sum[c] += 1, sums.doubles()[channels + c] = dot[c] -= 2;
     sums.doubles()[2 * channels] = count += 3;
     call.dweight = call.dbias = call.dresidual = nullptr;
     call.totals = call.sums, call.sums = nullptr, call.dx = dx.data();
@@ -116,8 +115,7 @@ void check_stage(Harness& h, const Shape& shape, const Activation& act, Mode mod
     const double through = call.training ? (sum[c] + lever * dot[c]) / count : 0;
     const double expected = (g[i] - through) * constant(kScale, c);
     const double size = std::fabs(g[i]) + (sum_size[c] + 1 + std::fabs(lever) * (dot_size[c] + 2)) / count;
-    h.near("dx", i, dx[i], expected,
-           h.arithmetic(size * std::fabs(constant(kScale, c))) + h.rounding(expected));
+    h.near("dx", i, dx[i], expected, h.arithmetic(size * std::fabs(constant(kScale, c))) + h.rounding(expected));
   }
   h.require(dx.lead_is_untouched(), "write before the start");
 }

@@ -84,8 +84,8 @@ struct Tensor : Bytes {
     const int bits = reinterpret_cast<uint16_t*>(data())[i], one = 1 << (format.digits - 1);
     const int exponent = (bits & 0x7fff) / one, fraction = bits % one;
     const double size = exponent == 0x7fff / one ? (fraction ? NAN : INFINITY)
-                        : exponent ? std::ldexp(one + fraction, exponent - 1) * format.smallest()
-                                   : fraction * format.smallest();
+                        : exponent               ? std::ldexp(one + fraction, exponent - 1) * format.smallest()
+                                                 : fraction * format.smallest();
     return bits & 0x8000 ? -size : size;
   }
 

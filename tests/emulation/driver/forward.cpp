@@ -11,14 +11,13 @@ void check_stage(Harness& h, const Shape& shape, const Activation& act, bool nor
   h.begin(shape, act);
   const int64_t n = shape.numel(), channels = shape.channels;
   const Values x = h.normal(h.format, n, 0, 2), r = h.normal(h.format, n), k = random_constants(h, shape);
-  const Tensor input = h.tensor(x), residual = h.tensor(r), fresh = h.output(shape),
-               constants(h.real, k, h.offset());
+  const Tensor input = h.tensor(x), residual = h.tensor(r), fresh = h.output(shape), constants(h.real, k, h.offset());
   const Mask mask(n);
   const bool adds = h.coin(), activate_first = h.coin();
   const Tensor& y = h.coin() ? fresh : adds && h.coin() ? residual : input;
 
-  Forward call = h.call_for(
-      shape, {input.data(), normalized ? constants.data() : nullptr, act, activate_first}, y.data());
+  Forward call =
+      h.call_for(shape, {input.data(), normalized ? constants.data() : nullptr, act, activate_first}, y.data());
   call.residual = adds ? residual.data() : nullptr;
   call.alpha = h.coin() ? 1 : -0.75;
   call.mask = has_mask(act.kind) ? mask.data() : nullptr;
@@ -33,8 +32,7 @@ void check_stage(Harness& h, const Shape& shape, const Activation& act, bool nor
     }
     if (adds && !activate_first) v = std::fma(call.alpha, r[i], v), error += h.rounding(v);
     const bool passes = reference::passes(act, v);
-    if (call.mask && reference::passes(act, v - error) == passes &&
-        reference::passes(act, v + error) == passes) {
+    if (call.mask && reference::passes(act, v - error) == passes && reference::passes(act, v + error) == passes) {
       h.require(mask[i] == passes, "mask bit", i);
     }
     error = 1.5 * error + h.arithmetic(std::fabs(v));  // no activation is steeper than 1.5
@@ -52,18 +50,15 @@ void check_forward(Harness& h) {
   for (const Activation& act : kActivations) {
     for (const Shape& shape : kShapes) check_stage(h, shape, act, true);
     for (int64_t n = 1; n <= 35; ++n) check_stage(h, {1, 1, n}, act, false);
-    for (int64_t n : {255, 1023, 1024, 1025, 2047, 2049, 4096, 4101, 9001})
-      check_stage(h, {1, 1, n}, act, false);
+    for (int64_t n : {255, 1023, 1024, 1025, 2047, 2049, 4096, 4101, 9001}) check_stage(h, {1, 1, n}, act, false);
   }
 }
 
 // NaN, infinities, signed zeros and the bounds themselves, where the results are exact.
 void check_special_values(Harness& h) {
-  const Values x = {
-      NAN, -INFINITY, INFINITY, -0.0, 0, 6, -1, 1, 7, h.format.smallest(), -h.format.smallest()};
+  const Values x = {NAN, -INFINITY, INFINITY, -0.0, 0, 6, -1, 1, 7, h.format.smallest(), -h.format.smallest()};
   const Shape shape = {1, 1, int64_t(x.size())};
-  for (const Activation& act :
-       {Activation{Act::Relu}, {Act::Clamp, 0, 6}, {Act::Leaky, 0.5}, {Act::Leaky, 0}}) {
+  for (const Activation& act : {Activation{Act::Relu}, {Act::Clamp, 0, 6}, {Act::Leaky, 0.5}, {Act::Leaky, 0}}) {
     h.begin(shape, act);
     const Tensor input = h.tensor(x), y = h.output(shape), dx = h.output(shape);
     const Tensor dy = h.tensor(Values(x.size(), INFINITY));
@@ -91,8 +86,7 @@ void check_chains(Harness& h) {
   for (const Shape& shape : kShapes) {
     h.begin(shape);
     const Values first = h.normal(h.format, shape.numel());
-    const Tensor residual = h.tensor(first), carried = h.tensor(first), value = h.output(shape),
-                 y = h.output(shape);
+    const Tensor residual = h.tensor(first), carried = h.tensor(first), value = h.output(shape), y = h.output(shape);
     Forward chain = h.call_for(shape, {}, y.data());
     chain.stage_count = 1 + count++ % kMaxStages;
     chain.residual = h.coin() ? residual.data() : nullptr;

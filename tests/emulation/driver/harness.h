@@ -67,9 +67,8 @@ struct Harness {
   }
 
   void near(const char* what, int64_t index, double actual, double expected, double tolerance) {
-    const bool close = std::isfinite(expected)
-                           ? std::fabs(actual - expected) <= tolerance
-                           : actual == expected || (std::isnan(actual) && std::isnan(expected));
+    const bool close = std::isfinite(expected) ? std::fabs(actual - expected) <= tolerance
+                                               : actual == expected || (std::isnan(actual) && std::isnan(expected));
     if (!close) std::fprintf(stderr, "got %.17g, expected %.17g within %.3g\n", actual, expected, tolerance);
     require(close, what, index);
   }

@@ -39,8 +39,7 @@ struct Sparse {
   uint8_t* data;
 
   explicit Sparse(size_t size) : size(size) {
-    void* memory =
-        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) throw std::bad_alloc();
     data = static_cast<uint8_t*>(memory);
   }
@@ -107,8 +106,7 @@ void check_determinism(Harness& h) {
 }
 
 void check_launches(Harness& h) {
-  const std::pair<Shape, int> cases[] = {
-      {{8, 16, 49}, 2}, {{32, 64, 1}, 2}, {{2, 2, 20000}, 3}, {{9000, 8, 1}, 3}};
+  const std::pair<Shape, int> cases[] = {{{8, 16, 49}, 2}, {{32, 64, 1}, 2}, {{2, 2, 20000}, 3}, {{9000, 8, 1}, 3}};
   for (const auto& [shape, launches] : cases) {
     h.begin(shape);
     const Values x = h.normal(h.format, shape.numel());

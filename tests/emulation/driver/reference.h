@@ -53,8 +53,7 @@ struct Moments {
   Moments(const Shape& shape, const Values& x) {
     mean = sum_by_channel(shape, [&](int64_t i, int64_t) { return x[i]; });
     for (double& m : mean) m /= double(shape.per_channel());
-    squares =
-        sum_by_channel(shape, [&](int64_t i, int64_t c) { return (x[i] - mean[c]) * (x[i] - mean[c]); });
+    squares = sum_by_channel(shape, [&](int64_t i, int64_t c) { return (x[i] - mean[c]) * (x[i] - mean[c]); });
   }
 };
 

@@ -10,8 +10,7 @@ void check_norm(Harness& h, const Shape& shape, Source source) {
   const int64_t channels = shape.channels;
   const double count = double(shape.per_channel());
   Values x = h.normal(h.format, shape.numel());
-  for (int64_t i = 0; i < shape.numel(); ++i)
-    x[i] = h.format.round(x[i] + reference::channel_of(shape, i) % 5);
+  for (int64_t i = 0; i < shape.numel(); ++i) x[i] = h.format.round(x[i] + reference::channel_of(shape, i) % 5);
   const Values w = h.normal(h.real, channels), b = h.normal(h.real, channels);
   const Values old_mean = h.normal(h.real, channels), old_var = h.normal(h.real, channels, 2, 0.2);
   const Tensor input = h.tensor(x), fresh = h.output(shape), weight(h.real, w), bias(h.real, b);
@@ -22,8 +21,7 @@ void check_norm(Harness& h, const Shape& shape, Source source) {
   // Given moments are those of a batch of their own, so that the call cannot pass by computing x's.
   reference::Moments batch(shape, x);
   const double total = source == Source::Given ? 3 * count : count;
-  if (source == Source::Given)
-    batch.mean = h.normal(kFloat64, channels), batch.squares.assign(channels, 2 * total);
+  if (source == Source::Given) batch.mean = h.normal(kFloat64, channels), batch.squares.assign(channels, 2 * total);
   Values packed = batch.mean;
   packed.insert(packed.end(), batch.squares.begin(), batch.squares.end());
   packed.push_back(total);
@@ -34,8 +32,7 @@ void check_norm(Harness& h, const Shape& shape, Source source) {
   norm.momentum = 0.25, norm.eps = 0.125, norm.constants = constants.data();
   if (h.coin()) norm.weight = weight.data();
   if (h.coin()) norm.bias = bias.data();
-  if (!norm.training || h.coin())
-    norm.running_mean = running_mean.data(), norm.running_var = running_var.data();
+  if (!norm.training || h.coin()) norm.running_mean = running_mean.data(), norm.running_var = running_var.data();
   if (source == Source::Given) norm.moments = given.doubles();
   h.backend.normalize(h.call_for(shape, {input.data(), constants.data(), {}}, y.data()), norm, h.scratch);
 

@@ -1,0 +1,96 @@
+// Every difference between PyTorch versions, and every reach past its headers' public interface.
+#pragma once
+
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/version.h>
+
+#define SAFE_OPS_TORCH_AT_LEAST(major, minor) (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= major * 100 + minor)
+
+namespace safe_ops::compat {
+
+using torch::autograd::Node;
+using torch::autograd::SavedVariable;
+
+// Nodes moved from std::shared_ptr to c10::intrusive_ptr after 2.11.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+template <class T, class... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_same_v<NodePtr, std::shared_ptr<Node>>) {
+    // deleteNode, found through its argument, frees a long graph without recursion.
+    return std::shared_ptr<T>(new T(std::forward<Args>(args)...), [](T* node) { deleteNode(node); });
+  } else {
+    return c10::make_intrusive<T>(std::forward<Args>(args)...);
+  }
+}
+
+inline void announce([[maybe_unused]] const NodePtr& node) {
+#if SAFE_OPS_TORCH_AT_LEAST(2, 14)
+  torch::autograd::fire_node_creation_hooks(node);
+#endif
+}
+
+// A storage's one-shot callback, which runs before its first mutable access.
+template <class Storage, class = void>
+struct MaterializerOf {
+  static constexpr bool kAvailable = false;
+  static bool taken(const Storage&) { return true; }
+  static void set(Storage&, void (*)(Storage*)) {}
+  static void clear(Storage&) {}
+};
+
+template <class Storage>
+struct MaterializerOf<Storage, std::void_t<decltype(&Storage::set_materializer)>> {
+  static constexpr bool kAvailable = true;
+  static bool taken(const Storage& storage) { return storage.has_materializer(); }
+  static void set(Storage& storage, void (*callback)(Storage*)) { storage.set_materializer(callback); }
+  static void clear(Storage& storage) { storage.clear_materializer(); }
+};
+
+using Materializer = MaterializerOf<c10::StorageImpl>;
+
+// The pack hook that a tensor saved now would go through, or null. Needs no GIL.
+inline PyObject* top_pack_hook() {
+  const auto& state = at::SavedTensorDefaultHooks::get_tls_state();
+  if (state.stack.empty() || state.is_tracing) return nullptr;
+  const c10::SafePyObject& pack = state.stack.top().first;
+  return pack.ptr(&pack.pyinterpreter());
+}
+
+// References to a TensorImpl or StorageImpl, less the one that its Python object holds.
+template <class Impl>
+int64_t native_references(Impl* impl) {
+  return int64_t(c10::raw::intrusive_ptr::use_count(impl)) - (impl->pyobj_slot()->load_pyobj() ? 1 : 0);
+}
+
+// SavedVariable has no accessor for the version it expects, and its register_hooks() would record the history
+// that a tensor has after the write. An explicit instantiation may name private members, which lets these out.
+namespace {
+
+struct SavedData {};
+struct SavedVersion {};
+auto member(SavedData) -> at::Tensor SavedVariable::*;
+auto member(SavedVersion) -> uint32_t SavedVariable::*;
+
+template <class Name, class T, T SavedVariable::* pointer>
+struct Expose {
+  [[maybe_unused]] friend auto member(Name) -> T SavedVariable::* { return pointer; }
+};
+
+template struct Expose<SavedData, at::Tensor, &SavedVariable::data_>;
+template struct Expose<SavedVersion, uint32_t, &SavedVariable::saved_version_>;
+
+inline at::Tensor& saved_data(SavedVariable& saved) {
+  return saved.*member(SavedData{});
+}
+
+inline uint32_t& saved_version(SavedVariable& saved) {
+  return saved.*member(SavedVersion{});
+}
+
+}  // namespace
+}  // namespace safe_ops::compat

@@ -1,0 +1,155 @@
+// Backend::backward: one pass for the sums, where they are needed, and one for dx. Included through isa.h.
+#pragma once
+
+#include "../math/stage.h"
+#include "sums.h"
+
+namespace safe_ops::cpu {
+namespace {
+
+// The rows of backward's table that follow kMean, kScale and kShift.
+enum { kOffset = 3, kSlope, kBackwardRows };
+
+// g = dy * act'(...) for one vector, from the mask or from x.
+template <class S, Act kind, bool masked>
+struct Gate {
+  using V = typename S::V;
+  using Math = math::StageMath<S, kind>;
+  static constexpr bool kReadsInput = kind != Act::None && !masked;
+  const Math math;
+  const void *dy, *residual;
+  const uint8_t* mask;
+
+  SAFE_OPS_INLINE explicit Gate(const Backward& call)
+      : math(call.stage.act), dy(call.dy), residual(call.residual), mask(call.mask) {}
+
+  template <bool flat, class Lanes>
+  SAFE_OPS_INLINE V apply(const Lanes& lanes, V v, const V* k) const {
+    if constexpr (masked) return math.gate(read_mask<S>(mask, lanes.at), lanes.load(dy));
+    if constexpr (kReadsInput && !flat) {
+      v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
+      if (!has_mask(kind) && residual) v = Math::add(S::round(v), lanes.load(residual), S::splat(1));
+      v = Math::as_input(v);
+    }
+    return math.gradient(v, lanes.load(dy));
+  }
+};
+
+template <class S, class F>
+auto with_gate(const Backward& call, F f) {
+  if (call.mask) {
+    if (call.stage.act.kind == Act::Leaky) return f(static_cast<Gate<S, Act::Leaky, true>*>(nullptr));
+    return f(static_cast<Gate<S, Act::Relu, true>*>(nullptr));
+  }
+  return with_act(call.stage.act.kind,
+                  [&](auto kind) { return f(static_cast<Gate<S, decltype(kind)::value, false>*>(nullptr)); });
+}
+
+// Sums g and g * (x - mean) over a slice, and writes g to call.dresidual if there is one.
+template <class S, class G>
+void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kBackwardRows> table, Range channels,
+                  const Slice& slice, int64_t index, int thread) {
+  using V = typename S::V;
+  const G gate(call);
+  // With no x only dbias is wanted, and any readable tensor will do for the sum that nobody reads.
+  const void* const x = call.stage.x ? call.stage.x : call.dy;
+  void* const out = call.dresidual;
+  partials.sum(channels, slice, index, thread, table, [&](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
+    const V input = lanes.load(x);
+    const V g = lanes.keep(gate.template apply<false>(lanes, input, k));
+    if (out) lanes.store(out, S::pack_exact(g));
+    a += g;
+    b = S::fma(g, lanes.keep(input - k[kMean]), b);
+  });
+}
+
+// Writes dx and dresidual, whichever are asked for.
+template <class S, class G, Walk walk>
+void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRows> table, Range elements) {
+  using V = typename S::V;
+  const G gate(call);
+  const void* const x = call.stage.x;
+  void* const dx = call.dx;
+  void* const dresidual = call.dresidual;
+  if constexpr (walk == Walk::Flat) {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      lanes.store(dx, S::pack_exact(gate.template apply<true>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k)));
+    });
+  } else if (call.training && dx && !dresidual) {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      const V input = lanes.load(x), g = gate.template apply<false>(lanes, input, k);
+      lanes.store(dx, S::pack(G::Math::input_gradient(g, input, k[kMean], k[kScale], k[kOffset], k[kSlope])));
+    });
+  } else {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      const V g = gate.template apply<false>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k);
+      if (dresidual) lanes.store(dresidual, S::pack_exact(g));
+      if (dx) lanes.store(dx, S::pack(g * k[kScale]));
+    });
+  }
+}
+
+template <class S>
+void run_backward(const Backward& call, Workspace& workspace) {
+  using Real = typename S::Real;
+  const Plan plan(call.shape, call.stage.constants);
+  const int64_t channel_count = call.shape.channels;
+  const bool needs_terms = call.training && call.dx;
+  const bool needs_sums = !call.totals && (needs_terms || call.dweight || call.dbias || call.sums);
+
+  // The first pass leaves g in memory when it is an output, or costs more to compute twice than to store.
+  Backward first = call, second = call;
+  const bool costly = !call.mask && (call.stage.act.kind == Act::Silu || call.stage.act.kind == Act::Hardswish);
+  if (needs_sums && (call.dresidual || (costly && call.dx))) {
+    second.dy = first.dresidual = call.dresidual ? call.dresidual : call.dx;
+    second.stage.act = {}, second.mask = nullptr, second.dresidual = nullptr;
+  }
+
+  Table<S, kBackwardRows> table;
+  if (call.stage.constants) {
+    table = {plan, workspace};
+    table.fill(plan, {0, channel_count}, call.stage.constants, kOffset);
+  }
+  const auto write = with_gate<S>(second, [&](auto* gate) {
+    return with_walk(plan.walk, [](auto walk) {
+      return &write_gradient<S, std::remove_pointer_t<decltype(gate)>, decltype(walk)::value>;
+    });
+  });
+  const auto apply = [&](Range elements) {
+    if (second.dx || second.dresidual) write(second, plan, table, elements);
+  };
+  Real* terms = needs_terms ? allocate<Real>(workspace, 2 * channel_count) : nullptr;
+  const auto load_terms = [&](Range channels, const double* sums, const double* dots) {
+    for (int64_t c = channels.begin; c < channels.end; ++c) {
+      math::input_gradient_terms<Real>(call, c, sums[c], dots[c], terms[c], terms[channel_count + c]);
+    }
+    table.fill(plan, channels, terms, 2, kOffset);
+  };
+  if (!needs_sums) {
+    if (needs_terms) load_terms({0, channel_count}, call.totals, call.totals + channel_count);
+    return plan.spread(apply);
+  }
+
+  const Partials<S> partials(plan, workspace);
+  const auto sum =
+      with_gate<S>(first, [](auto* gate) { return &sum_gradient<S, std::remove_pointer_t<decltype(gate)>>; });
+  plan.sum_then_apply(
+      false,
+      [&](Range channels, int64_t s, int thread) { sum(first, partials, table, channels, plan.slice(s), s, thread); },
+      [&](Range channels) {
+        double* sums = partials.first(0);
+        double* dots = partials.second(0);
+        for (int64_t s = 1; s < plan.slices; ++s) {
+          const double* more_sums = partials.first(s);
+          const double* more_dots = partials.second(s);
+#pragma omp simd
+          for (int64_t c = channels.begin; c < channels.end; ++c) sums[c] += more_sums[c], dots[c] += more_dots[c];
+        }
+        for (int64_t c = channels.begin; c < channels.end; ++c) math::store_sums<Real>(call, c, sums[c], dots[c]);
+        if (needs_terms) load_terms(channels, sums, dots);
+      },
+      apply);
+}
+
+}  // namespace
+}  // namespace safe_ops::cpu

@@ -1,0 +1,103 @@
+// Backend::forward: normalise, add, activate and write the mask, in one pass. Included through isa.h.
+#pragma once
+
+#include "../math/stage.h"
+#include "plan.h"
+
+namespace safe_ops::cpu {
+namespace {
+
+// One stage of a call, ready to run on any range of elements that starts on a byte of the mask.
+template <class S>
+class StageRunner {
+ public:
+  StageRunner() = default;
+
+  StageRunner(const Plan& plan, const Forward& call, int index, Workspace& workspace)
+      : plan_(&plan),
+        call_(&call),
+        stage_(&call.stages[index]),
+        residual_(index ? call.y : call.residual),
+        alpha_(index ? 1 : call.alpha) {
+    if (stage_->constants) table_ = {plan, workspace};
+    loop_ = with_walk(stage_->constants ? plan.walk : Walk::Flat, [&](auto walk) {
+      return with_act(stage_->act.kind, [&](auto kind) { return &loop<decltype(walk)::value, decltype(kind)::value>; });
+    });
+  }
+
+  void load_constants(Range channels) const {
+    if (stage_->constants) table_.fill(*plan_, channels, stage_->constants);
+  }
+
+  void operator()(Range elements) const { loop_(*this, elements); }
+
+ private:
+  using V = typename S::V;
+
+  template <Walk walk, Act kind>
+  static void loop(const StageRunner& self, Range elements) {
+    using Math = math::StageMath<S, kind>;
+    constexpr bool flat = walk == Walk::Flat;
+    // Local copies: the compiler must assume that a store changes anything it reaches through a pointer.
+    const Math math(self.stage_->act);
+    const void* const x = self.stage_->x;
+    const void* const before = self.stage_->activate_first ? nullptr : self.residual_;
+    const void* const after = self.stage_->activate_first ? self.residual_ : nullptr;
+    void* const y = self.call_->y;
+    const V alpha = S::splat(self.alpha_);
+    MaskWriter mask(self.call_->mask, elements.begin);
+
+    // The plainest case gets a loop of its own, with no tests in it.
+    const auto run = [&](auto plain) SAFE_OPS_LAMBDA {
+      traverse<walk>(*self.plan_, self.table_, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+        V v = lanes.load(x);
+        if (!flat) v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
+        if (!plain && before) v = Math::add(flat ? v : S::round(v), lanes.load(before), alpha);
+        if (!(flat && plain)) v = Math::as_input(v);
+        if constexpr (has_mask(kind)) {
+          if ((flat || !plain) && mask) mask.append<flat, S::kLanes>(lanes.bits(math.passes(v)), lanes.count);
+        }
+        v = math.value(v);
+        if (!plain && after) v = Math::add(S::round(v), lanes.load(after), alpha);
+        lanes.store(y, flat && plain && kind == Act::Relu ? S::pack_exact(v) : S::pack(v));
+      });
+    };
+    if (self.residual_ || (mask && !flat)) {
+      run(std::false_type{});
+    } else {
+      run(std::true_type{});
+    }
+    mask.flush();
+  }
+
+  const Plan* plan_;
+  const Forward* call_;
+  const Stage* stage_;
+  const void* residual_;
+  double alpha_;
+  Table<S, 3> table_;
+  void (*loop_)(const StageRunner&, Range);
+};
+
+template <class S>
+void run_forward(const Forward& call, Workspace& workspace) {
+  const Stage* stages = call.stages;
+  const int count = call.stage_count;
+  const Plan plan(call.shape, std::any_of(stages, stages + count, [](const Stage& s) { return s.constants; }));
+  StageRunner<S> runners[kMaxStages];
+  for (int i = 0; i < count; ++i) {
+    runners[i] = {plan, call, i, workspace};
+    runners[i].load_constants({0, call.shape.channels});
+  }
+  if (count == 1) return plan.spread(runners[0]);
+  // The stages hand over through y, a block at a time, so y goes to memory once.
+  plan.spread([&](Range share) {
+    constexpr int64_t block = 16384;
+    for (int64_t at = share.begin; at < share.end; at += block) {
+      for (int i = 0; i < count; ++i) runners[i]({at, std::min(at + block, share.end)});
+    }
+  });
+}
+
+}  // namespace
+}  // namespace safe_ops::cpu

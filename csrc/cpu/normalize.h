@@ -1,0 +1,133 @@
+// Backend::normalize and Backend::moments: BatchNorm's statistics. Included through isa.h.
+#pragma once
+
+#include "forward.h"
+#include "sums.h"
+
+namespace safe_ops::cpu {
+namespace {
+
+// Each slice sums its distances from a pivot: the mean of its first sixteenth. Whatever the data, the squares
+// about that pivot are at most 17 times those about the mean, so neither a large mean nor an outlier cancels.
+template <class S>
+class Statistics {
+ public:
+  Statistics(const Plan& plan, const void* x, Workspace& workspace)
+      : plan_(plan),
+        x_(x),
+        partials_(plan, workspace),
+        pivot_stride_(Table<S, 1>::stride_for(plan)),
+        pivots_(allocate<Real>(workspace, 2 * pivot_stride_ * plan.threads)) {}
+
+  // Leaves the mean and the squared deviations of slice `index` in its partials.
+  void measure(Range channels, int64_t index, int thread) const {
+    const Slice slice = plan_.slice(index);
+    Slice sample = slice;
+    sample.rows.end = slice.rows.begin + ceil_div(slice.rows.size(), 16);
+    if (plan_.walk == Walk::Planes && slice.rows.size() < 16) {
+      const int64_t length = round_up(ceil_div(slice.span.size() * slice.rows.size(), 16), 16);
+      sample.span.end = std::min(slice.span.begin + length, slice.span.end);
+    }
+    double* first = partials_.first(index);
+    double* second = partials_.second(index);
+    Real* pivots = pivots_ + 2 * pivot_stride_ * thread;
+    const Table<S, 1> table(plan_, pivots + pivot_stride_);
+
+    std::fill(pivots + channels.begin, pivots + channels.end, Real(0));
+    table.fill(plan_, channels, pivots);
+    sum(channels, sample, index, thread, table);
+    const double share = 1.0 / plan_.count(sample);
+#pragma omp simd
+    for (int64_t c = channels.begin; c < channels.end; ++c) pivots[c] = Real(first[c] * share);
+
+    table.fill(plan_, channels, pivots);
+    sum(channels, slice, index, thread, table);
+    const double count = plan_.count(slice);
+    for (int64_t c = channels.begin; c < channels.end; ++c) {
+      const auto moments = math::Moments::around(pivots[c], count, first[c], second[c]);
+      first[c] = moments.mean, second[c] = moments.squares;
+    }
+  }
+
+  // Merges the slices into the first one, and calls f(channel, moments).
+  template <class F>
+  void finish(Range channels, F f) const {
+    double* mean = partials_.first(0);
+    double* squares = partials_.second(0);
+    double count = plan_.count(plan_.slice(0));
+    for (int64_t s = 1; s < plan_.slices; ++s) {
+      const double more = plan_.count(plan_.slice(s));
+      const double* other_mean = partials_.first(s);
+      const double* other_squares = partials_.second(s);
+      for (int64_t c = channels.begin; c < channels.end; ++c) {
+        math::Moments merged{count, mean[c], squares[c]};
+        merged.merge({more, other_mean[c], other_squares[c]});
+        mean[c] = merged.mean, squares[c] = merged.squares;
+      }
+      count += more;
+    }
+    for (int64_t c = channels.begin; c < channels.end; ++c) f(c, math::Moments{count, mean[c], squares[c]});
+  }
+
+ private:
+  using Real = typename S::Real;
+  using V = typename S::V;
+
+  __attribute__((noinline)) void sum(Range channels, const Slice& part, int64_t index, int thread,
+                                     Table<S, 1> pivots) const {
+    partials_.sum(channels, part, index, thread, pivots, [x = x_](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
+      const V distance = lanes.keep(lanes.load(x) - k[0]);
+      a += distance;
+      b = S::fma(distance, distance, b);
+    });
+  }
+
+  const Plan& plan_;
+  const void* x_;
+  Partials<S> partials_;
+  int64_t pivot_stride_;
+  Real* pivots_;
+};
+
+template <class S>
+void run_normalize(const Forward& call, const Norm& norm, Workspace& workspace) {
+  using Real = typename S::Real;
+  const int64_t channel_count = call.shape.channels;
+  if (!norm.training || norm.moments) {
+    for (int64_t c = 0; c < channel_count; ++c) {
+      const auto batch = norm.moments ? math::given_moments(norm.moments, channel_count, c) : math::Moments{};
+      math::finish_channel<Real>(norm, channel_count, c, batch);
+    }
+    return run_forward<S>(call, workspace);
+  }
+  const Plan plan(call.shape, true);
+  const Statistics<S> statistics(plan, call.stages[0].x, workspace);
+  const StageRunner<S> runner(plan, call, 0, workspace);
+  plan.sum_then_apply(
+      call.mask, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
+      [&](Range channels) {
+        statistics.finish(channels, [&](int64_t c, const math::Moments& batch) {
+          math::finish_channel<Real>(norm, channel_count, c, batch);
+        });
+        runner.load_constants(channels);
+      },
+      runner);
+}
+
+template <class S>
+void run_moments(Shape shape, const void* x, double* out, Workspace& workspace) {
+  const Plan plan(shape, true);
+  const Statistics<S> statistics(plan, x, workspace);
+  plan.sum_then_apply(
+      false, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
+      [&](Range channels) {
+        statistics.finish(channels, [&](int64_t c, const math::Moments& batch) {
+          out[c] = batch.mean, out[shape.channels + c] = batch.squares;
+        });
+      },
+      [](Range) {});
+  out[2 * shape.channels] = double(shape.per_channel());
+}
+
+}  // namespace
+}  // namespace safe_ops::cpu

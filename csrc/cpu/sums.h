@@ -1,0 +1,110 @@
+// Two sums a channel, over one slice. Included through isa.h.
+#pragma once
+
+#include "plan.h"
+
+namespace safe_ops::cpu {
+namespace {
+
+// The two results of each slice and channel, and the threads' running sums for columns.
+template <class S>
+class Partials {
+ public:
+  using Real = typename S::Real;
+
+  Partials(const Plan& plan, Workspace& workspace)
+      : plan_(plan),
+        stride_(Table<S, 2>::stride_for(plan)),
+        results_(allocate<double>(workspace, 2 * plan.slices * plan.shape.channels)),
+        columns_(plan.walk == Walk::Columns ? allocate<Real>(workspace, 2 * stride_ * plan.threads) : nullptr) {}
+
+  double* first(int64_t slice) const { return results_ + 2 * slice * plan_.shape.channels; }
+  double* second(int64_t slice) const { return first(slice) + plan_.shape.channels; }
+
+  // Runs add(lanes, constants, a, b) over `part` and leaves the totals of a and b in slice `index`'s results.
+  template <int kRows, class Add>
+  SAFE_OPS_INLINE void sum(Range channels, const Slice& part, int64_t index, int thread, Table<S, kRows> table,
+                           Add add) const {
+    if (plan_.walk == Walk::Planes) {
+      sum_planes(channels, part, table, add, first(index), second(index));
+    } else {
+      Real* a = columns_ + 2 * stride_ * thread;
+      sum_columns(part.rows, table, add, a, a + stride_);
+      fold(a, first(index));
+      fold(a + stride_, second(index));
+    }
+  }
+
+ private:
+  using V = typename S::V;
+
+  template <int kRows, class Add>
+  SAFE_OPS_INLINE void sum_planes(Range channels, const Slice part, Table<S, kRows> table, Add add, double* out_a,
+                                  double* out_b) const {
+    const int64_t inner = plan_.shape.inner, sample = plan_.shape.channels * inner, numel = plan_.numel;
+    V sums[kMaxGroup][2], k[kRows];
+    for (int64_t i = 0; i < channels.size(); ++i) sums[i][0] = sums[i][1] = V{};
+    for (int64_t n = part.rows.begin; n < part.rows.end; ++n) {
+      int64_t plane = n * sample + channels.begin * inner;
+      for (int64_t i = 0; i < channels.size(); ++i, plane += inner) {
+        table.broadcast(channels.begin + i, k);
+        // Short runs start from zero: after an outlier, a long one would round every term the same way.
+        constexpr int64_t run = 64 * S::kLanes;
+        for (int64_t at = plane + part.span.begin, end = plane + part.span.end; at < end; at += run) {
+          // Two pairs of sums take turns, so that each addition need not wait for the one before.
+          V a = {}, b = {}, other_a = {}, other_b = {};
+          each_vector<S>(at, std::min(at + run, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA {
+            V new_a = other_a, new_b = other_b;
+            add(lanes, k, new_a, new_b);
+            other_a = a, other_b = b, a = new_a, b = new_b;
+          });
+          sums[i][0] += a + other_a, sums[i][1] += b + other_b;
+        }
+      }
+    }
+    for (int64_t i = 0; i < channels.size(); ++i) {
+      out_a[channels.begin + i] = S::sum(sums[i][0]);
+      out_b[channels.begin + i] = S::sum(sums[i][1]);
+    }
+  }
+
+  // Several rows at a time, so that the constants and the sums are fetched once for all of them.
+  template <int kRows, class Add>
+  SAFE_OPS_INLINE void sum_columns(Range rows, Table<S, kRows> table, Add add, Real* sums_a, Real* sums_b) const {
+    const int64_t width = plan_.width, numel = plan_.numel, end = std::min(rows.end * width, numel);
+    std::fill_n(sums_a, 2 * stride_, Real(0));
+    V k[kRows];
+    for (int64_t start = rows.begin * width; start < end;) {
+      const int64_t length = std::min(width, end - start);
+      const int64_t depth = start + 4 * width <= end ? 4 : 1, last = start + (depth - 1) * width;
+      each_vector<S>(last, last + length, numel, [&](auto lanes) SAFE_OPS_LAMBDA {
+        const int64_t column = lanes.at - last;
+        table.load(column, k);
+        V a = {}, b = {};
+        for (; lanes.at >= start; lanes.at -= width) add(lanes, k, a, b);
+        write(sums_a + column, read<V>(sums_a + column) + a);
+        write(sums_b + column, read<V>(sums_b + column) + b);
+      });
+      start = last + length;
+    }
+  }
+
+  __attribute__((noinline)) void fold(const Real* columns, double* out) const {
+    const int64_t channels = plan_.shape.channels, inner = plan_.shape.inner;
+    std::fill_n(out, channels, 0.0);
+    for (const Real* row = columns; row < columns + plan_.width; row += channels * inner) {
+      for (int64_t i = 0; i < inner; ++i) {
+#pragma omp simd
+        for (int64_t c = 0; c < channels; ++c) out[c] += row[c * inner + i];
+      }
+    }
+  }
+
+  const Plan& plan_;
+  int64_t stride_;
+  double* results_;
+  Real* columns_;
+};
+
+}  // namespace
+}  // namespace safe_ops::cpu

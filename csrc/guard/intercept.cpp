@@ -1,0 +1,146 @@
+#include "intercept.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/hardswish_ops.h>
+#include <ATen/ops/hardtanh_ops.h>
+#include <ATen/ops/leaky_relu_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <torch/library.h>
+
+#include "../autograd/function.h"
+#include "../autograd/in_place.h"
+#include "../ops/ops.h"
+
+namespace safe_ops::guard {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::Scalar;
+using ops::Write;
+
+// Stock registers its autograd kernels for all back ends at once, and ours take the CPU's and CUDA's entries.
+// The entry for "other" back ends still leads to stock's, which goes on by the tensors' real back end.
+DispatchKeySet to_stock(DispatchKeySet keys) {
+  return keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther);
+}
+
+template <class Register>
+bool register_in_front(Register add_kernels) {
+  for (const auto key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
+    add_kernels(*new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__));
+  }
+  return true;
+}
+
+void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  const Tensor self = (stack->end() - op.schema().arguments().size())->toTensor();
+  if (!is_plain(self) || self.is_inference()) return op.redispatchBoxed(to_stock(keys), stack);
+  const c10::Storage storage = self.storage();
+  const uint32_t before = self._version();
+  op.redispatchBoxed(to_stock(keys), stack);
+  saved::excuse(storage.unsafeGetStorageImpl(), before, self._version());
+}
+
+// A lazy clone needs the storage's callback for itself.
+void lazy_clone(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (const Tensor& self = stack->back().toTensor(); is_plain(self)) saved::release_callback(self);
+  op.redispatchBoxed(to_stock(keys), stack);
+}
+
+bool routing() {
+  const saved::Scope* scope = saved::current_scope();
+  return scope && scope->route;
+}
+
+template <class Op, Act kind, class... Bounds>
+Tensor activation(DispatchKeySet keys, const Tensor& self, const Bounds&... bounds) {
+  if (routing() && autograd::records(self) && !(bounds.isComplex() || ...)) {
+    Tensor result = ops::activate(self, {kind, bounds.toDouble()...}, Write::None);
+    if (result.defined()) return result;
+  }
+  return Op::redispatch(to_stock(keys), self, bounds...);
+}
+
+template <class Op, Act kind, class... Bounds>
+Tensor& activation_(DispatchKeySet keys, Tensor& self, const Bounds&... bounds) {
+  if (routing() && autograd::records(self) && !(bounds.isComplex() || ...)) {
+    if (ops::activate(self, {kind, bounds.toDouble()...}, Write::InPlace).defined()) return self;
+    autograd::unlock_hooked_view(self);
+  }
+  return Op::redispatch(to_stock(keys), self, bounds...);
+}
+
+bool routes_add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
+  return !alpha.isComplex() && !alpha.isBoolean() && ops::operands_match(self, other);
+}
+
+// Stock's add keeps nothing, so ours is of use only to carry a recipe on.
+Tensor add(DispatchKeySet keys, const Tensor& self, const Tensor& other, const Scalar& alpha) {
+  if (saved::recomputing() && autograd::records(self, other) && routes_add(self, other, alpha) &&
+      (saved::Tag::on(self) || saved::Tag::on(other))) {
+    Tensor result = ops::add(self, other, alpha, {}, Write::None);
+    if (result.defined()) return result;
+  }
+  return at::_ops::add_Tensor::redispatch(to_stock(keys), self, other, alpha);
+}
+
+Tensor& add_(DispatchKeySet keys, Tensor& self, const Tensor& other, const Scalar& alpha) {
+  if (routing() && autograd::records(self, other)) {
+    if (routes_add(self, other, alpha) && ops::add(self, other, alpha, {}, Write::InPlace).defined()) return self;
+    autograd::unlock_hooked_view(self);
+  }
+  return at::_ops::add__Tensor::redispatch(to_stock(keys), self, other, alpha);
+}
+
+using Optional = const std::optional<Tensor>&;
+
+Tensor batch_norm(DispatchKeySet keys, const Tensor& input, Optional weight, Optional bias, Optional running_mean,
+                  Optional running_var, bool training, double momentum, double eps, bool cudnn) {
+  if (routing()) {
+    const auto given = [](Optional tensor) { return tensor.value_or(Tensor()); };
+    Tensor result = ops::batch_norm(
+        input, {given(running_mean), given(running_var), given(weight), given(bias), training, momentum, eps},
+        Write::None);
+    if (result.defined()) return result;
+  }
+  return at::_ops::batch_norm::redispatch(to_stock(keys), input, weight, bias, running_mean, running_var, training,
+                                          momentum, eps, cudnn);
+}
+
+}  // namespace
+
+void intercept_reshapes() {
+  [[maybe_unused]] static const bool done = register_in_front([](torch::Library& m) {
+    for (const char* name :
+         {"as_strided_", "resize_", "resize_as_", "set_", "set_.source_Storage", "set_.source_Storage_storage_offset",
+          "set_.source_Tensor", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
+      m.impl(name, torch::CppFunction::makeFromBoxedFunction<&reshape>());
+    }
+    m.impl("_lazy_clone", torch::CppFunction::makeFromBoxedFunction<&lazy_clone>());
+  });
+}
+
+void intercept_ops() {
+  namespace aten = at::_ops;
+  [[maybe_unused]] static const bool done = register_in_front([](torch::Library& m) {
+    m.impl("relu", &activation<aten::relu, Act::Relu>);
+    m.impl("relu_", &activation_<aten::relu_, Act::Relu>);
+    m.impl("leaky_relu", &activation<aten::leaky_relu, Act::Leaky, Scalar>);
+    m.impl("leaky_relu_", &activation_<aten::leaky_relu_, Act::Leaky, Scalar>);
+    m.impl("hardtanh", &activation<aten::hardtanh, Act::Clamp, Scalar, Scalar>);
+    m.impl("hardtanh_", &activation_<aten::hardtanh_, Act::Clamp, Scalar, Scalar>);
+    m.impl("silu", &activation<aten::silu, Act::Silu>);
+    m.impl("silu_", &activation_<aten::silu_, Act::Silu>);
+    m.impl("hardswish", &activation<aten::hardswish, Act::Hardswish>);
+    m.impl("hardswish_", &activation_<aten::hardswish_, Act::Hardswish>);
+    m.impl("add.Tensor", &add);
+    m.impl("add_.Tensor", &add_);
+    m.impl("batch_norm", &batch_norm);
+  });
+}
+
+}  // namespace safe_ops::guard

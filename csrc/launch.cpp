@@ -1,0 +1,166 @@
+#include "launch.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/strides.h>
+
+#include <atomic>
+
+#include "cpu/backends.h"
+
+namespace safe_ops {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+std::atomic<const Backend*> cpu_backend{cpu::supported_backends().front()};
+std::array<std::atomic<const Backend*>, 128> cuda_backends{};
+std::atomic<int64_t> launches{0};
+
+std::atomic<const Backend*>* slot_for(c10::Device device) {
+  if (device.is_cpu()) return &cpu_backend;
+  return device.is_cuda() && device.has_index() ? &cuda_backends.at(device.index()) : nullptr;
+}
+
+Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype, c10::Device device) {
+  if (device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
+  return at::empty_strided(sizes, strides, at::TensorOptions(dtype).device(device));
+}
+
+}  // namespace
+
+const Backend* backend_for(c10::Device device) {
+  const auto* slot = slot_for(device);
+  return slot ? slot->load() : nullptr;
+}
+
+void set_backend(c10::Device device, const Backend* backend) {
+  auto* slot = slot_for(device);
+  TORCH_CHECK_VALUE(slot, "safe_ops has back ends for the CPU and for numbered CUDA devices, not for ", device);
+  *slot = backend;
+}
+
+bool is_plain(const Tensor& tensor) {
+  constexpr DispatchKeySet ordinary{DispatchKey::CPU,         DispatchKey::CUDA,         DispatchKey::AutogradCPU,
+                                    DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView};
+  return (tensor.key_set() | ordinary) == ordinary && tensor.has_storage();
+}
+
+bool has_kernel(const Tensor& tensor) {
+  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
+  const auto dtype = tensor.scalar_type();
+  return (included | c10::default_included_set) == c10::default_included_set && is_plain(tensor) &&
+         (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble) &&
+         backend_for(tensor.device()) && !tensor._fw_grad(0).defined();
+}
+
+Layout::Layout(const Tensor& tensor, c10::IntArrayRef strides)
+    : sizes_(tensor.sizes()), strides_(strides), dtype_(tensor.scalar_type()), device_(tensor.device()) {}
+
+Layout Layout::like(const Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return {tensor, tensor.strides()};
+  return {tensor, at::infer_dense_strides(tensor.sizes(), tensor.strides())};
+}
+
+Layout Layout::for_batch_norm(const Tensor& tensor) {
+  auto format = at::MemoryFormat::Contiguous;
+  if (!tensor.is_contiguous()) {
+    const auto last = tensor.dim() == 5 ? at::MemoryFormat::ChannelsLast3d : at::MemoryFormat::ChannelsLast;
+    format = tensor.is_contiguous(last) ? last : tensor.suggest_memory_format();
+  }
+  if (format == at::MemoryFormat::ChannelsLast) return {tensor, c10::get_channels_last_strides_2d(tensor.sizes())};
+  if (format == at::MemoryFormat::ChannelsLast3d) return {tensor, c10::get_channels_last_strides_3d(tensor.sizes())};
+  return {tensor, c10::contiguous_strides(tensor.sizes())};
+}
+
+bool Layout::matches(const Tensor& tensor) const {
+  if (tensor.scalar_type() != dtype_ || tensor.device() != device_ || tensor.sizes() != sizes()) return false;
+  const auto strides = tensor.strides();
+  for (size_t d = 0; d < sizes_.size(); ++d) {
+    if (sizes_[d] > 1 && strides[d] != strides_[d]) return false;
+  }
+  return true;
+}
+
+Tensor Layout::empty() const {
+  return empty_strided(sizes_, strides_, dtype_, device_);
+}
+
+Tensor Layout::empty_mask() const {
+  return empty_vector(mask_bytes(numel()), at::kByte, device_);
+}
+
+Tensor Layout::conform(const Tensor& tensor) const {
+  if (!tensor.defined() || matches(tensor)) return tensor;
+  const c10::NoGradGuard no_grad;
+  return empty().copy_(tensor);
+}
+
+Dtype Layout::dtype() const {
+  switch (dtype_) {
+    case at::kDouble:
+      return Dtype::Double;
+    case at::kBFloat16:
+      return Dtype::BFloat16;
+    case at::kHalf:
+      return Dtype::Half;
+    default:
+      return Dtype::Float;
+  }
+}
+
+Shape Layout::by_channel() const {
+  const int64_t channels = sizes_[1], per_channel = numel() / channels;
+  if (channels == 1) return {1, 1, per_channel};
+  const int64_t inner = strides_[1] == 1 ? 1 : per_channel / sizes_[0];
+  return {per_channel / inner, channels, inner};
+}
+
+Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
+  return empty_strided(sizes, c10::contiguous_strides(sizes), dtype, device);
+}
+
+Launch::Launch(c10::Device device) : device_(device) {
+  if (device.is_cpu()) return;
+  guard_.reset_device(device);
+  stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
+
+void Launch::forward(const Forward& call) {
+  next().forward(call, *this);
+}
+
+void Launch::normalize(const Forward& call, const Norm& norm) {
+  next().normalize(call, norm, *this);
+}
+
+void Launch::backward(const Backward& call) {
+  next().backward(call, *this);
+}
+
+void Launch::moments(Dtype dtype, Shape shape, const void* x, double* out) {
+  next().moments(dtype, shape, x, out, *this);
+}
+
+int64_t Launch::count() {
+  return launches;
+}
+
+const Backend& Launch::next() {
+  const Backend* backend = backend_for(device_);
+  TORCH_CHECK(backend, "safe_ops has no back end for ", device_);
+  launches.fetch_add(1, std::memory_order_relaxed);
+  return *backend;
+}
+
+void* Launch::allocate(size_t bytes) {
+  const size_t padded = (bytes + 63) / 64 * 64;
+  if (device_.is_cpu() && used_ + padded <= stack_.size()) return stack_.data() + std::exchange(used_, used_ + padded);
+  return blocks_.emplace_back(empty_vector(int64_t(bytes), at::kByte, device_)).mutable_data_ptr();
+}
+
+}  // namespace safe_ops

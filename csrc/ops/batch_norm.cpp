@@ -1,0 +1,130 @@
+// BatchNorm (+ residual) (+ activation).
+#include "../autograd/batch_norm.h"
+
+#include "output.h"
+
+namespace safe_ops::ops {
+namespace {
+
+using autograd::BatchNormBackward;
+using saved::Kept;
+using saved::Recipe;
+
+bool accepts(const Tensor& input, const BatchNormArguments& args) {
+  if (!has_kernel(input) || input.dim() < 2 || input.size(1) == 0) return false;
+  const int64_t channels = input.size(1);
+  if (!args.exchange && input.numel() <= (args.training ? channels : 0)) return false;
+  if (!(args.training ? args.eps > 0 : args.eps >= 0)) return false;
+  const bool tracked = args.running_mean.defined();
+  if (tracked != args.running_var.defined() || !(tracked || args.training)) return false;
+  if (autograd::records(args.running_mean, args.running_var)) return false;
+
+  std::optional<c10::ScalarType> state_type;
+  for (const Tensor* state : {&args.running_mean, &args.running_var, &args.weight, &args.bias}) {
+    if (!state->defined()) continue;
+    if (!has_kernel(*state) || state->device() != input.device() || state->numel() != channels) return false;
+    if (state->scalar_type() != state_type.value_or(state->scalar_type())) return false;
+    state_type = state->scalar_type();
+  }
+  if (state_type && state_type != input.scalar_type() && state_type != real_type(input)) return false;
+
+  const Tensor& residual = args.residual;
+  return !residual.defined() || (has_kernel(residual) && residual.sizes() == input.sizes() &&
+                                 residual.dtype() == input.dtype() && residual.device() == input.device());
+}
+
+// Per-channel state as the kernels read it: contiguous, and in the type of the arithmetic.
+Tensor as_real(const Tensor& state, c10::ScalarType real) {
+  if (!state.defined() || (state.scalar_type() == real && state.is_contiguous())) return state;
+  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  return empty_vector(state.sizes(), real, state.device()).copy_(state);
+}
+
+// Runs the kernels, updates the running statistics, and returns the constants.
+Tensor normalize(const Layout& layout, const Tensor& x, const Tensor& residual, const Tensor& y, const Tensor& mask,
+                 const BatchNormArguments& args) {
+  const auto real = real_type(x);
+  const int64_t channels = x.size(1);
+  const Tensor weight = as_real(args.weight, real), bias = as_real(args.bias, real);
+  const Tensor mean = as_real(args.running_mean, real), variance = as_real(args.running_var, real);
+  const Tensor constants = empty_vector({kConstantRows, channels}, real, x.device());
+  const auto running = [&](const Tensor& t) {
+    return args.training ? mutable_address(t) : const_cast<void*>(address(t));
+  };
+  Norm norm{address(weight), address(bias), running(mean), running(variance), args.training, args.momentum, args.eps};
+  norm.constants = constants.mutable_data_ptr();
+
+  // A process with no share of the batch still needs the statistics, so it normalises one row of zeros.
+  const bool is_empty = x.numel() == 0;
+  const Tensor row = is_empty ? empty_vector(channels, x.scalar_type(), x.device()).zero_() : Tensor();
+  Forward call;
+  call.dtype = layout.dtype();
+  call.shape = is_empty ? Shape{1, channels, 1} : layout.by_channel();
+  call.y = mutable_address(is_empty ? row : y);
+  call.stages[0] = {address(is_empty ? row : x), norm.constants, args.act};
+  call.residual = is_empty ? nullptr : address(residual);
+  call.mask = is_empty ? nullptr : static_cast<uint8_t*>(mutable_address(mask));
+
+  Launch launch(x.device());
+  Tensor moments;
+  if (args.exchange) {
+    moments = empty_vector(2 * channels + 1, at::kDouble, x.device()).zero_();
+    if (!is_empty) launch.moments(call.dtype, call.shape, address(x), moments.mutable_data_ptr<double>());
+    moments = args.exchange->moments(moments);
+    norm.moments = moments.const_data_ptr<double>();
+  }
+  launch.normalize(call, norm);
+
+  // As in stock, the update bumps no version: a stock BatchNorm that saved these buffers would fail if it did.
+  const at::AutoDispatchBelowADInplaceOrView unrecorded;
+  if (args.training && !mean.is_same(args.running_mean)) args.running_mean.copy_(mean);
+  if (args.training && !variance.is_same(args.running_var)) args.running_var.copy_(variance);
+  return constants;
+}
+
+}  // namespace
+
+Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write write) {
+  if (!accepts(input, args)) return {};
+  RECORD_FUNCTION("safe_ops::batch_norm_act", c10::ArrayRef<const c10::IValue>());
+  const Layout layout = Layout::for_batch_norm(input);
+  const bool recording = autograd::records(input, args.weight, args.bias, args.residual);
+  const bool has_residual = args.residual.defined();
+  const bool smooth = args.act.kind != Act::None && !has_mask(args.act.kind);
+  const bool keeps_input =
+      recording && (smooth || autograd::records(args.weight) || (args.training && input.requires_grad()));
+  if (keeps_input || !layout.matches(input) || (has_residual && args.residual.is_alias_of(input))) write = Write::None;
+
+  Output output(input, write, recording);
+  auto edges = recording ? torch::autograd::collect_next_edges(input, args.weight, args.bias, args.residual)
+                         : autograd::edge_list();
+  const Tensor x = layout.conform(input);
+  const Tensor y = output.in_place() || !x.is_same(input) ? x : layout.empty();
+  const bool masks = recording && has_mask(args.act.kind) && (has_residual || !keeps_input);
+  const Tensor mask = masks ? layout.empty_mask() : Tensor();
+  const Tensor constants = normalize(layout, x, layout.conform(args.residual), y, mask, args);
+  const Tensor result = output.commit(y);
+  if (!recording) return result;
+
+  BatchNormBackward::State state;
+  state.layout = layout, state.act = args.act, state.training = args.training, state.eps = args.eps;
+  state.has_residual = has_residual, state.has_input = keeps_input, state.exchange = args.exchange;
+  if (args.weight.defined()) state.weight_sizes = args.weight.sizes();
+  if (args.bias.defined()) state.bias_sizes = args.bias.sizes();
+  if (keeps_input) state.input = Kept::shared(input);
+  if (has_residual && smooth) state.residual = Kept::shared(args.residual);
+  state.constants = Kept::owned(constants);
+  state.mask = Kept::owned(mask);
+
+  Recipe recipe;
+  if (saved::recomputing() && input.numel() > 0) {
+    recipe = Recipe(state.input.value(), constants);
+    if (has_residual) recipe = layout.matches(args.residual) ? recipe.plus(Recipe::of(args.residual)) : Recipe();
+  }
+  // A node that can still be merged with needs a tag, with or without a recipe.
+  auto tagged = args.act.kind == Act::None ? std::optional(std::move(recipe)) : if_any(recipe.then(args.act));
+  output.record(compat::make_node<BatchNormBackward>(std::move(edges), std::move(state)), result, std::move(tagged));
+  return result;
+}
+
+}  // namespace safe_ops::ops

@@ -1,0 +1,50 @@
+// The ops. Each checks its arguments before it writes anything, and returns an undefined tensor when there is
+// no kernel for them. The caller then uses stock PyTorch, which also has the last word on bad input.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string_view>
+
+#include "../backend.h"
+
+namespace safe_ops::autograd {
+struct Exchange;
+}
+
+namespace safe_ops::ops {
+
+using at::Tensor;
+
+enum class Write {
+  None,     // the result is a new tensor
+  InPlace,  // it overwrites the first argument
+  Sparing,  // likewise, and spares stock ops that saved that argument: see autograd::Rescue
+};
+
+// "none", "relu", "hardtanh" (a to b), "leaky_relu" (slope a), "silu" or "hardswish".
+Activation parse_activation(std::string_view name, double a, double b);
+
+Tensor activate(const Tensor& input, const Activation& act, Write write);
+
+// act(input + alpha * other), for no activation or one with a mask. Operands that differ in dtype, shape or
+// strides are added by stock's kernel.
+Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, const Activation& act, Write write);
+
+// Whether add() would use our kernel for these operands.
+bool operands_match(const Tensor& input, const Tensor& other);
+
+struct BatchNormArguments {
+  Tensor running_mean, running_var, weight, bias;  // each may be undefined
+  bool training = false;
+  double momentum = 0.1, eps = 1e-5;
+  Tensor residual = {};
+  Activation act = {};
+  std::shared_ptr<autograd::Exchange> exchange = {};  // for a training batch that is spread over processes
+};
+
+// `write` is a permission here: the input is overwritten only if backward has no need of it.
+Tensor batch_norm(const Tensor& input, const BatchNormArguments& arguments, Write write);
+
+}  // namespace safe_ops::ops

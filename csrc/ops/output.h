@@ -1,0 +1,58 @@
+// Where an op's result goes, and the bookkeeping that follows the kernel.
+#pragma once
+
+#include "../autograd/function.h"
+#include "../autograd/in_place.h"
+#include "ops.h"
+
+namespace safe_ops::ops {
+
+// Made before the op takes any reference to its input, since sparing goes by use counts.
+class Output {
+ public:
+  Output(const Tensor& input, Write write, bool recording) : input_(input), in_place_(write != Write::None) {
+    if (in_place_) autograd::check_writable(input, recording);
+    if (write == Write::Sparing && recording) rescue_ = autograd::Rescue(input);
+  }
+
+  bool in_place() const { return in_place_; }
+
+  // Call after `buffer` has been filled. A strided input cannot be a kernel's output, and is copied to here.
+  Tensor commit(const Tensor& buffer) const {
+    if (!in_place_) return buffer;
+    if (!buffer.is_same(input_)) {
+      const at::AutoDispatchBelowADInplaceOrView unrecorded;
+      input_.copy_(buffer);
+    }
+    if (!input_.is_inference()) torch::autograd::impl::bump_version(input_);
+    return input_;
+  }
+
+  template <class NodePointer>
+  void record(const NodePointer& node, const Tensor& result, std::optional<saved::Recipe> tagged) {
+    if (tagged) node->tag = saved::Tag::attach(result, std::move(*tagged));
+    autograd::connect(node, result, in_place_);
+    rescue_.attach(result);
+  }
+
+  // For a write that a stock op has recorded.
+  void recorded_by_stock() { rescue_.attach(input_); }
+
+  // The recipe for the input's present values, if the result may build on it. An untagged tensor may have been
+  // handed out as a raw pointer, so no recipe can vouch for it after an in-place write.
+  saved::Recipe input_recipe() const {
+    if (!saved::recomputing() || (in_place_ && !saved::Tag::on(input_))) return {};
+    return saved::Recipe::of(input_);
+  }
+
+ private:
+  const Tensor& input_;
+  bool in_place_;
+  autograd::Rescue rescue_;
+};
+
+inline std::optional<saved::Recipe> if_any(saved::Recipe recipe) {
+  return recipe ? std::optional(std::move(recipe)) : std::nullopt;
+}
+
+}  // namespace safe_ops::ops

@@ -1,0 +1,122 @@
+// The activations and the residual add.
+#include <ATen/MemoryOverlap.h>
+
+#include "../autograd/activation.h"
+#include "../autograd/batch_norm.h"
+#include "output.h"
+
+namespace safe_ops::ops {
+namespace {
+
+using autograd::BatchNormBackward;
+using saved::Kept;
+using saved::Recipe;
+
+// The names of ops in the profiler, by activation: new result, then in place.
+constexpr const char* kActivationNames[][2] = {
+    {"safe_ops::clone", "safe_ops::clone_"},       {"safe_ops::relu", "safe_ops::relu_"},
+    {"safe_ops::hardtanh", "safe_ops::hardtanh_"}, {"safe_ops::leaky_relu", "safe_ops::leaky_relu_"},
+    {"safe_ops::silu", "safe_ops::silu_"},         {"safe_ops::hardswish", "safe_ops::hardswish_"}};
+constexpr const char* kAddNames[][2] = {{"safe_ops::add", "safe_ops::add_"},
+                                        {"safe_ops::add_relu", "safe_ops::add_relu_"}};
+
+Tensor run(const Output& output, const Layout& layout, const Tensor& input, const Tensor& other, double alpha,
+           const Activation& act, const Tensor& mask) {
+  const Tensor x = layout.conform(input);
+  const Tensor y = output.in_place() || !x.is_same(input) ? x : layout.empty();
+  Forward call;
+  call.dtype = layout.dtype();
+  call.shape = layout.flat();
+  call.y = y.mutable_data_ptr();  // first: it can move a copy-on-write tensor
+  call.stages[0] = {address(x), nullptr, act};
+  call.residual = address(other);
+  call.alpha = alpha;
+  call.mask = static_cast<uint8_t*>(mutable_address(mask));
+  Launch(layout.device()).forward(call);
+  return output.commit(y);
+}
+
+// Broadcasting, type promotion and the checks that go with them are stock's.
+Tensor add_with_stock(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, const Activation& act,
+                      Write write) {
+  Output output(input, write, autograd::records(input, other));
+  const Tensor sum = output.in_place() ? input.add_(other, alpha) : input.add(other, alpha);
+  output.recorded_by_stock();
+  if (act.kind == Act::None || activate(sum, act, Write::InPlace).defined()) return sum;
+  return sum.relu_();
+}
+
+}  // namespace
+
+Activation parse_activation(std::string_view name, double a, double b) {
+  constexpr std::string_view names[] = {"none", "relu", "hardtanh", "leaky_relu", "silu", "hardswish"};
+  const auto found = std::find(std::begin(names), std::end(names), name);
+  TORCH_CHECK_VALUE(found != std::end(names), "unknown activation '", name, "'");
+  return {Act(found - names), a, b};
+}
+
+Tensor activate(const Tensor& input, const Activation& act, Write write) {
+  if (!has_kernel(input) || input.numel() == 0 || (act.kind == Act::Clamp && !(act.a <= act.b))) return {};
+  RECORD_FUNCTION(kActivationNames[int(act.kind)][write != Write::None], c10::ArrayRef<const c10::IValue>());
+  const bool recording = autograd::records(input);
+  Output output(input, write, recording);
+  const Layout layout = Layout::like(input);
+  if (!recording) return run(output, layout, input, {}, 1, act, {});
+
+  const bool masks = has_mask(act.kind);
+  Recipe recipe = output.input_recipe();
+  BatchNormBackward* norm = output.in_place() ? BatchNormBackward::open_to_merge(input) : nullptr;
+  const bool recomputes = norm && norm->can_recompute(input);
+  const Tensor mask = masks && !recomputes ? layout.empty_mask() : Tensor();
+  if (norm && (masks || recomputes)) {
+    const Tensor result = run(output, layout, input, {}, 1, act, mask);
+    output.record(norm->merged({}, act, Kept::owned(mask)), result, if_any(recipe.then(act)));
+    return result;
+  }
+
+  auto edges = torch::autograd::collect_next_edges(input);
+  Kept kept = masks ? Kept() : Kept::shared(input);
+  if (!recipe && !output.in_place() && saved::recomputing()) recipe = Recipe(kept.value());
+  const Tensor result = run(output, layout, input, {}, 1, act, mask);
+  if (masks) kept = Kept::owned(mask);
+  output.record(compat::make_node<autograd::ActivationBackward>(std::move(edges), act, layout, std::move(kept)), result,
+                if_any(recipe.then(act)));
+  return result;
+}
+
+Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, const Activation& act, Write write) {
+  if (!has_kernel(input) || !is_plain(other) || other._fw_grad(0).defined() || input.numel() == 0) return {};
+  RECORD_FUNCTION(kAddNames[act.kind != Act::None][write != Write::None], c10::ArrayRef<const c10::IValue>());
+  const Layout layout = Layout::like(input);
+  const bool aliased = input.is_alias_of(other);
+  if (!operands_match(input, other) || !(alpha.isFloatingPoint() || alpha.isIntegral(/*includeBool=*/false))) {
+    return add_with_stock(input, other, alpha, act, write);
+  }
+  const bool recording = autograd::records(input, other);
+  Output output(input, write, recording);
+  if (output.in_place() && aliased) at::assert_no_partial_overlap(input, other);
+  const double scale = alpha.toDouble();
+  if (!recording) return run(output, layout, input, other, scale, act, {});
+
+  Recipe recipe = scale == 1 ? output.input_recipe() : Recipe();
+  if (recipe) recipe = recipe.plus(Recipe::of(other)).then(act);
+  const bool may_merge = output.in_place() && scale == 1 && !aliased;
+  BatchNormBackward* norm = may_merge ? BatchNormBackward::open_to_merge(input) : nullptr;
+  auto edges = torch::autograd::collect_next_edges(input, other);
+  const Tensor mask = has_mask(act.kind) ? layout.empty_mask() : Tensor();
+  const Tensor result = run(output, layout, input, other, scale, act, mask);
+  if (norm && !norm->has_residual()) {
+    output.record(norm->merged(edges[1], act, Kept::owned(mask)), result, std::move(recipe));
+  } else {
+    output.record(compat::make_node<autograd::AddBackward>(std::move(edges), act, layout, Kept::owned(mask), scale),
+                  result, if_any(std::move(recipe)));
+  }
+  return result;
+}
+
+bool operands_match(const Tensor& input, const Tensor& other) {
+  return is_plain(input) && is_plain(other) && input.is_non_overlapping_and_dense() &&
+         Layout::like(input).matches(other);
+}
+
+}  // namespace safe_ops::ops

@@ -1,0 +1,12 @@
+// The parts of the Python module.
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace safe_ops::python {
+
+void bind_ops(pybind11::module_& module);
+void bind_hooks(pybind11::module_& module);
+
+}  // namespace safe_ops::python

@@ -1,0 +1,25 @@
+#include "../cpu/backends.h"
+#include "../launch.h"
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace safe_ops;
+  python::bind_ops(module);
+  python::bind_hooks(module);
+
+  // Back ends cross into Python as addresses, since the CUDA one comes from a library of its own.
+  module.def("cpu_backends", [] {
+    pybind11::dict found;
+    for (const Backend* backend : cpu::supported_backends())
+      found[backend->name()] = reinterpret_cast<uintptr_t>(backend);
+    return found;
+  });
+  module.def("set_backend", [](c10::Device device, uintptr_t backend) {
+    set_backend(device, reinterpret_cast<const Backend*>(backend));
+  });
+  module.def("backend_name", [](c10::Device device) {
+    const Backend* backend = backend_for(device);
+    return backend ? std::optional<std::string>(backend->name()) : std::nullopt;
+  });
+  module.def("kernel_calls", &Launch::count);
+}

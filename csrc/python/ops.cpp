@@ -1,0 +1,118 @@
+// The ops, called straight from Python: on small tensors torch.ops would cost more than the kernels do.
+// Each returns None where there is no kernel, or where an argument is not of the plain type expected.
+#include "../ops/ops.h"
+
+#include <ATen/ScalarOps.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include "../autograd/batch_norm.h"
+#include "../guard/intercept.h"
+#include "bindings.h"
+
+namespace safe_ops::python {
+namespace {
+
+namespace py = pybind11;
+using ops::Write;
+
+bool is_tensor(py::handle object) {
+  return THPVariable_CheckExact(object.ptr());
+}
+
+// Borrowed, so that the use counts by which stock ops are spared stay as they are.
+const Tensor& borrow(py::handle object) {
+  return THPVariable_Unpack(object.ptr());
+}
+
+bool read(py::handle object, Tensor& out) {
+  if (is_tensor(object)) out = borrow(object);
+  return out.defined() || object.is_none();
+}
+
+bool read(py::handle object, double& out) {
+  if (!PyFloat_Check(object.ptr()) && !PyLong_CheckExact(object.ptr())) return false;
+  out = object.cast<double>();
+  return true;
+}
+
+bool read(py::handle name, py::handle a, py::handle b, Activation& out) {
+  out = ops::parse_activation(name.cast<std::string_view>(), 0, 0);
+  return read(a, out.a) && read(b, out.b);
+}
+
+Write write_mode(py::handle inplace) {
+  return py::bool_(py::reinterpret_borrow<py::object>(inplace)) ? Write::Sparing : Write::None;
+}
+
+template <class Op>
+py::object call(const Op& op) {
+  HANDLE_TH_ERRORS
+  Tensor result;
+  {
+    const py::gil_scoped_release unlocked;
+    result = op();
+  }
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+py::object activate(py::handle input, py::handle name, py::handle a, py::handle b, py::handle inplace) {
+  Activation act;
+  if (!is_tensor(input) || !read(name, a, b, act)) return py::none();
+  if (!has_mask(act.kind)) guard::intercept_reshapes();
+  const Write write = write_mode(inplace);
+  return call([&] { return ops::activate(borrow(input), act, write); });
+}
+
+py::object add(py::handle input, py::handle other, py::handle alpha, bool relu, py::handle inplace) {
+  double scale = 1, number = 0;
+  if (!is_tensor(input) || !read(alpha, scale) || !(is_tensor(other) || read(other, number))) return py::none();
+  const Tensor wrapped = is_tensor(other) ? Tensor() : at::native::wrapped_scalar_tensor(number);
+  const Write write = write_mode(inplace);
+  return call([&] {
+    return ops::add(borrow(input), wrapped.defined() ? wrapped : borrow(other), scale, {relu ? Act::Relu : Act::None},
+                    write);
+  });
+}
+
+std::function<Tensor(const Tensor&)> collective(py::handle exchange, const char* name) {
+  // The graph may outlive this call, and be freed on a thread that does not hold the GIL.
+  auto method =
+      std::make_shared<c10::SafePyObject>(py::object(exchange.attr(name)).release().ptr(), getPyInterpreter());
+  return [method](const Tensor& local) {
+    const py::gil_scoped_acquire locked;
+    const auto whole = py::handle(method->ptr(getPyInterpreter()))(local).cast<Tensor>();
+    TORCH_INTERNAL_ASSERT(Layout::like(local).matches(whole));
+    return whole;
+  };
+}
+
+py::object batch_norm(py::handle input, py::handle running_mean, py::handle running_var, py::handle weight,
+                      py::handle bias, py::handle training, py::handle momentum, py::handle eps, py::handle residual,
+                      py::handle name, py::handle a, py::handle b, py::handle inplace, py::handle exchange) {
+  ops::BatchNormArguments args;
+  if (!is_tensor(input) || !read(running_mean, args.running_mean) || !read(running_var, args.running_var) ||
+      !read(weight, args.weight) || !read(bias, args.bias) || !PyBool_Check(training.ptr()) ||
+      !read(momentum, args.momentum) || !read(eps, args.eps) || !read(residual, args.residual) ||
+      !read(name, a, b, args.act)) {
+    return py::none();
+  }
+  args.training = training.ptr() == Py_True;
+  if (!exchange.is_none()) {
+    args.exchange = std::make_shared<autograd::Exchange>(
+        autograd::Exchange{collective(exchange, "moments"), collective(exchange, "sums")});
+  }
+  guard::intercept_reshapes();
+  const Write write = write_mode(inplace);
+  return call([&] { return ops::batch_norm(borrow(input), args, write); });
+}
+
+}  // namespace
+
+void bind_ops(py::module_& module) {
+  module.def("activate", &activate);
+  module.def("add", &add);
+  module.def("batch_norm", &batch_norm);
+}
+
+}  // namespace safe_ops::python

@@ -1,0 +1,55 @@
+#include "loan.h"
+
+#include "../launch.h"
+
+namespace safe_ops::saved {
+namespace {
+
+// A TensorImpl's backend metadata follows it through detach(), and no further.
+struct Pledge final : c10::BackendMeta {
+  explicit Pledge(std::shared_ptr<Watch> held) : watch(std::move(held)) {}
+  std::shared_ptr<Watch> watch;
+};
+
+std::shared_ptr<Watch> pledged(const Tensor& tensor) {
+  const auto* pledge = dynamic_cast<Pledge*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return pledge ? pledge->watch : nullptr;
+}
+
+}  // namespace
+
+bool Loan::is_lent(const Tensor& tensor) {
+  return pledged(tensor) != nullptr;
+}
+
+Tensor Loan::lend(const Tensor& tensor) {
+  if (!is_plain(tensor) || is_lent(tensor)) return tensor;
+  storage_ = tensor.storage().getWeakStorageImpl();
+  counter_ = tensor.unsafeGetTensorImpl()->version_counter();
+  version_ = counter_.current_version();
+  // Hooks tell parameters apart by their type, so those go as they are, with the version check alone.
+  if (tensor.requires_grad() && tensor.is_leaf()) return tensor;
+  auto watch = Watch::make(tensor);
+  watch_ = watch;
+  Tensor alias = alias_of(tensor);
+  alias.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Pledge>(std::move(watch)));
+  return alias;
+}
+
+Tensor Loan::redeem(const Tensor& returned) const {
+  if (!storage_ || !is_plain(returned)) return returned;
+  const auto watch = pledged(returned);
+  if (watch && watch == watch_.lock()) return watch->follow();
+  // Otherwise a checkpoint has replayed the forward pass, or the hooks kept a view or a copy.
+  const bool same_memory = returned.storage().unsafeGetStorageImpl() == storage_->_unsafe_get_target();
+  const uint32_t seen = watch ? watch->version() : counter_.current_version();
+  TORCH_CHECK(!same_memory || seen == version_,
+              "one of the variables needed for gradient computation has been modified by an inplace operation, and "
+              "safe_ops could not keep its values: a ",
+              returned.toString(), " ", returned.sizes(),
+              " was saved through checkpointing or other saved-tensor hooks. Run backward before the write, or clone "
+              "the tensor.");
+  return watch ? watch->follow() : returned;
+}
+
+}  // namespace safe_ops::saved

@@ -1,0 +1,78 @@
+"""Every use of PyTorch's private Python interface."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BatchNormBase = _BatchNorm
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]
+
+# The stack of saved-tensor hooks. These names keep PyTorch's own functions while a scope replaces them.
+_autograd: Any = torch._C._autograd
+push_hooks = _autograd._push_saved_tensors_default_hooks
+pop_hooks = _autograd._pop_saved_tensors_default_hooks
+disable_hooks = _autograd._saved_tensors_hooks_disable
+enable_hooks = _autograd._saved_tensors_hooks_enable
+hooks_enabled = _autograd._saved_tensors_hooks_is_enabled
+
+# (owner, attribute) of what a scope replaces.
+PUSH_HOOKS = (_autograd, "_push_saved_tensors_default_hooks")
+DISABLE_HOOKS = (_autograd, "_saved_tensors_hooks_disable")
+ENABLE_HOOKS = (_autograd, "_saved_tensors_hooks_enable")
+DATA_PARALLEL_THREADING = (importlib.import_module("torch.nn.parallel.parallel_apply"), "threading")
+
+# The method by which DataParallel makes a shallow copy of a module.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def top_hooks() -> Hooks | None:
+    return _autograd._top_saved_tensors_default_hooks(True)
+
+
+@functools.cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def raw_saved_tensors(node: object) -> list[object]:
+    """What an autograd node has saved, still packed. The extension calls this."""
+    found: list[object] = []
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # a list that backward has freed already
+            continue
+        found.extend(saved if isinstance(saved, tuple) else [saved])
+    return [saved for saved in found if saved is not None]
+
+
+def is_observed(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than run its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def has_forward(module: torch.nn.Module) -> bool:
+    return type(module).forward is not torch.nn.Module.forward or "forward" in module.__dict__
+
+
+def allocator_events(profile: torch.profiler.profile) -> list[int]:
+    """The signed size of each CPU allocation and release in a finished profile, in order."""
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -1,0 +1,24 @@
+"""Finding the user's own line on the Python stack."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = (TORCH, os.path.dirname(__file__) + os.sep)
+
+
+def stack() -> Iterator[FrameType]:
+    """The current thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that belongs to neither PyTorch nor this package."""
+    return next((frame for frame in stack() if not frame.f_code.co_filename.startswith(_LIBRARIES)), None)

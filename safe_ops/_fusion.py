@@ -1,0 +1,91 @@
+"""Forward passes that `convert` runs fused, where a module's structure proves that nothing can tell.
+
+The proof is made at each call, so that hooks and layers may be added or replaced at any time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _fused, _ops, nn
+from ._compat import is_observed
+from ._fused import Activation
+from .nn._batchnorm import SafeBatchNorm
+
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+_ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
+    nn.ReLU: lambda module: ("relu", 0.0, 0.0),
+    nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope, 0.0),
+    nn.ReLU6: lambda module: ("hardtanh", module.min_val, module.max_val),
+    nn.SiLU: lambda module: ("silu", 0.0, 0.0),
+    nn.Hardswish: lambda module: ("hardswish", 0.0, 0.0),
+}
+
+
+def activation_of(module: torch.nn.Module) -> Activation | None:
+    """The activation that can run in place of calling `module`."""
+    describe = _ACTIVATIONS.get(type(module))
+    return describe(module) if describe and not is_observed(module) else None
+
+
+def fused_pair(norm: torch.nn.Module, following: torch.nn.Module) -> Activation | None:
+    return activation_of(following) if type(norm) in NORMS and not is_observed(norm) else None
+
+
+def timm_activation(module: Any) -> Activation | None:
+    plain = type(module.drop) is torch.nn.Identity and not is_observed(module.drop)
+    return activation_of(module.act) if plain else None
+
+
+def _sequential(module: Any, input: Any) -> Any:
+    layers = list(module)
+    index = 0
+    while index < len(layers):
+        layer = layers[index]
+        index += 1
+        if type(input) is Tensor and index < len(layers) and (activation := fused_pair(layer, layers[index])):
+            input = layer._normalize(input, None, activation, False)
+            index += 1
+        else:
+            input = layer(input)
+    return input
+
+
+def _timm_batch_norm_act(module: Any, x: Any) -> Any:
+    if type(x) is not Tensor or x.dim() != 4 or not (activation := timm_activation(module)):
+        return type(module).forward(module, x)
+    mean, variance, training, momentum = SafeBatchNorm._statistics(module)
+    return _fused.batch_norm_act(
+        x, mean, variance, module.weight, module.bias, training, momentum, module.eps, None, activation, False
+    )
+
+
+def _frozen_batch_norm(module: Any, x: Any) -> Any:
+    # Its own arithmetic promotes dtypes and broadcasts over other ranks, which BatchNorm's does not.
+    if type(x) is Tensor and x.dim() == 4 and x.dtype == module.weight.dtype:
+        state = (module.running_mean, module.running_var, module.weight, module.bias)
+        output = _ops.batch_norm(x, *state, False, 0.0, module.eps, None, "none", 0.0, 0.0, False)
+        if output is not None:
+            return output
+    return type(module).forward(module, x)
+
+
+TIMM_BATCH_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
+FROZEN_BATCH_NORM = "torchvision.ops.misc.FrozenBatchNorm2d"
+_BY_NAME = {TIMM_BATCH_NORM_ACT: _timm_batch_norm_act, FROZEN_BATCH_NORM: _frozen_batch_norm}
+
+
+def class_name(module: torch.nn.Module) -> str:
+    """Other libraries' classes are known by name, so that neither needs to be installed."""
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def is_sequential(module: torch.nn.Module) -> bool:
+    return type(module).forward is torch.nn.Sequential.forward
+
+
+def fused_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
+    return _sequential if is_sequential(module) else _BY_NAME.get(class_name(module))

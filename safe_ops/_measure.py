@@ -1,0 +1,72 @@
+"""Peak memory and time, measured the same way for `summary`, the demo and the benchmarks."""
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _compat
+
+Step = Callable[[], object]
+
+
+def peak_memory(step: Step, device: torch.device) -> int:
+    """The most bytes that PyTorch's allocator holds during `step`, beyond those it held before."""
+    gc.collect()
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        backend.reset_peak_memory_stats(device)
+        before = backend.memory_allocated(device)
+        step()
+        return backend.max_memory_allocated(device) - before
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profile:
+        step()
+    return max(itertools.accumulate(_compat.allocator_events(profile), initial=0))
+
+
+def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
+    """The mean time of `calls` calls in a row."""
+    backend = torch.get_device_module(device)
+    backend.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    backend.synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
+def race(
+    steps: Mapping[str, Step], device: torch.device, rounds: int, min_seconds: float = 0.02
+) -> dict[str, list[float]]:
+    """Each step's time in each round. The steps take turns, so that a change in the machine's load hits all."""
+    calls = {name: max(1, round(min_seconds / seconds(step, device))) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for index in range(rounds):
+        for name in list(steps)[:: 1 if index % 2 else -1]:
+            times[name].append(seconds(steps[name], device, calls[name]))
+    return times
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def training_step(model: Callable[..., Any], *inputs: Any) -> Step:
+    """Forward and backward, with the mean square of every output as the loss. Gradients accumulate."""
+
+    def step() -> None:
+        losses = [out.square().mean() for out in tensors_in(model(*inputs)) if out.requires_grad]
+        if losses:
+            sum(losses[1:], losses[0]).backward()
+
+    return step

@@ -1,0 +1,190 @@
+"""Keeps a thread's saved-tensor hooks in step with the guards, patches and converted models active in it.
+
+While any is active, our native hooks lie at the bottom of PyTorch's stack. Only the innermost hooks apply, so
+every other entry is wrapped in a `_Delegate`, which lets it do its job and adds the protection. Since we never
+add an entry above someone else's, scopes and other `with` blocks may end in any order.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import _compat, _parameters
+from ._compat import Hooks
+from ._loader import native
+
+
+class Settings(NamedTuple):
+    """None leaves a choice to the enclosing scope."""
+
+    parameters: _parameters.Policy | None = None
+    route: bool = False  # stock's activations, adds and batch_norm go to our ops
+    recompute: bool | None = None
+
+    def within(self, outer: "Settings") -> "Settings":
+        return Settings(
+            self.parameters or outer.parameters,
+            self.route or outer.route,
+            outer.recompute if self.recompute is None else self.recompute,
+        )
+
+
+class Scope:
+    """One activation of some settings, in one thread."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __enter__(self) -> None:
+        _shims.acquire()
+        _thread.scopes.append(self)
+        _rebuild(first=len(_thread.scopes) == 1)
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.scopes.remove(self)
+        _rebuild()
+        _shims.release()
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+        self.inherited: Settings | None = None  # autograd's threads start with the hooks of backward's caller
+        self.settings: Settings | None = None
+        self.suspended: Hooks | None = None
+
+
+_thread = _ThreadState()
+
+
+def current() -> Settings | None:
+    return _thread.settings
+
+
+@functools.cache
+def _native_hooks(settings: Settings) -> Hooks:
+    report = functools.partial(_parameters.report, settings.parameters or "warn")
+    return native.make_hooks(settings.route, bool(settings.recompute), settings, report)
+
+
+class _Delegate:
+    """Someone else's pack hook, with a watch lent along with each tensor."""
+
+    def __init__(self, *hooks: Callable[..., Any]) -> None:
+        self.hooks = hooks
+
+    def __getattr__(self, name: str) -> Any:  # checkpointing knows its hooks by their attributes
+        return getattr(self.hooks[0], name)
+
+    def __call__(self, tensor: Tensor) -> object:
+        loan = native.Loan()
+        return loan, self.hooks[0](loan.lend(tensor))
+
+    def unpack(self, packed: Any) -> Tensor:
+        loan, inner = packed
+        with Scope(Settings()):  # a checkpoint replays here, perhaps long after the forward pass's scope
+            return loan.redeem(self.hooks[1](inner))
+
+
+def _push_delegate(*hooks: Callable[..., Any]) -> None:
+    delegate = _Delegate(*hooks)
+    _compat.push_hooks(delegate, delegate.unpack)
+
+
+def _rebuild(first: bool = False) -> None:
+    if not _compat.hooks_enabled():
+        return
+    others, found = [], None
+    while (hooks := _compat.top_hooks()) is not None:
+        _compat.pop_hooks()
+        if isinstance(hooks[0], _Delegate):
+            others.append(hooks[0].hooks)
+        elif (ours := native.settings_of(hooks[0])) is None:
+            others.append(hooks)
+        else:
+            found = ours
+    if first:
+        _thread.inherited = found
+    settings = _thread.inherited
+    for scope in _thread.scopes:
+        settings = scope.settings.within(settings) if settings else scope.settings
+    _thread.settings = settings if _thread.scopes else None
+    if settings:
+        _compat.push_hooks(*_native_hooks(settings))
+    for other in reversed(others):
+        (_push_delegate if settings else _compat.push_hooks)(*other)
+
+
+def _push_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    top = _compat.top_hooks()
+    guarded = top is not None and (isinstance(top[0], _Delegate) or native.settings_of(top[0]) is not None)
+    (_push_delegate if guarded else _compat.push_hooks)(pack, unpack)
+
+
+def _disable_hooks(message: str, fail_if_non_empty: bool = True) -> None:
+    """`torch.func.grad` refuses to run under any hooks, so ours step aside."""
+    top = _compat.top_hooks()
+    if fail_if_non_empty and top is not None and native.settings_of(top[0]) is not None:
+        _compat.pop_hooks()
+        _thread.suspended = top
+    _compat.disable_hooks(message, fail_if_non_empty)
+
+
+def _enable_hooks() -> None:
+    _compat.enable_hooks()
+    if _thread.suspended:
+        _compat.push_hooks(*_thread.suspended)
+        _thread.suspended = None
+
+
+class _InheritingThread(threading.Thread):
+    """One of DataParallel's workers, which runs in the scope of the thread that made it."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._settings = current()
+
+    def run(self) -> None:
+        if self._settings is None:
+            return super().run()
+        with Scope(self._settings):
+            return super().run()
+
+
+class _Shims:
+    """Replaces a few of PyTorch's attributes while any thread has a scope. They act in those threads alone."""
+
+    def __init__(self, replacements: dict[tuple[object, str], object]) -> None:
+        self._replacements = replacements
+        self._originals: dict[tuple[object, str], object] = {}
+        self._users = 0
+        self._lock = threading.RLock()
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                for place, replacement in self._replacements.items():
+                    self._originals[place] = getattr(*place)
+                    setattr(*place, replacement)
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                for place, original in self._originals.items():
+                    setattr(*place, original)
+
+
+_shims = _Shims(
+    {
+        _compat.PUSH_HOOKS: _push_hooks,
+        _compat.DISABLE_HOOKS: _disable_hooks,
+        _compat.ENABLE_HOOKS: _enable_hooks,
+        _compat.DATA_PARALLEL_THREADING: SimpleNamespace(**{**vars(threading), "Thread": _InheritingThread}),
+    }
+)

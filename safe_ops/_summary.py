@@ -1,0 +1,116 @@
+"""`summary()`."""
+
+import copy
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from . import _compat, _fusion, _measure
+from ._convert import SAFE_CLASS, STOCK_CLASS, check_model, convert, converted_forward, revert
+from ._loader import native
+
+_SECTIONS = ("Swapped", "Fused", "Left alone")
+
+
+def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
+    """(section, what and why, module name) for each module that conversion has an opinion on."""
+    for name, module in model.named_modules():
+        kind, known_as = type(module).__name__, _fusion.class_name(module)
+        if type(module) in STOCK_CLASS:
+            yield "Swapped", kind, name
+        elif type(module) in SAFE_CLASS:
+            yield "Left alone", f"{kind}: the model itself or a later addition; its op is still routed to ours", name
+        elif known_as == _fusion.FROZEN_BATCH_NORM:
+            yield "Fused", f"{kind}: scale and shift in one pass", name
+        elif known_as == _fusion.TIMM_BATCH_NORM_ACT:
+            if _fusion.timm_activation(module):
+                yield "Fused", f"{kind} + {type(module.act).__name__}", name
+            else:
+                yield "Left alone", f"{kind}: it has hooks, dropout, or no activation that we fuse", name
+        elif isinstance(module, torch.jit.ScriptModule):
+            yield "Left alone", f"{kind}: TorchScript cannot be changed", name
+        elif isinstance(module, (*SAFE_CLASS, _compat.BatchNormBase)) and not known_as.startswith("safe_ops."):
+            yield "Left alone", f"{kind}: an unknown subclass, whose forward may do anything", name
+        elif _fusion.is_sequential(module):
+            for (child, norm), (_, following) in itertools.pairwise(_entries(module)):
+                pair, path = f"{type(norm).__name__} + {type(following).__name__}", f"{name}.{child}".lstrip(".")
+                if _fusion.fused_pair(norm, following):
+                    yield "Fused", pair, path
+                elif type(norm) in _fusion.NORMS and any(map(_compat.is_observed, (norm, following))):
+                    if type(following) in STOCK_CLASS:
+                        yield "Left alone", f"{pair}: not fused, so that hooks see the value between", path
+
+
+def _entries(sequence: Any) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike named_children(), this lists a module that is used twice both times."""
+    names = {module: name for name, module in sequence.named_children()}
+    return [(names[module], module) for module in sequence]
+
+
+def _describe(model: torch.nn.Module) -> Iterator[str]:
+    groups: dict[str, dict[str, list[str]]] = {section: defaultdict(list) for section in _SECTIONS}
+    for section, what, name in _findings(model):
+        groups[section][what].append(name or "(the model)")
+    for section, found in groups.items():
+        yield f"{section}:" if found else f"{section}: nothing"
+        for what, names in found.items():
+            yield f"  {len(names):4} x {what} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
+    yield "An in-place add or activation that follows any other BatchNorm joins its backward pass at run time."
+
+
+def _compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
+    device = next(itertools.chain(_measure.tensors_in(inputs), model.parameters()), torch.empty(0)).device
+    steps = {}
+    for name, variant in (("stock", revert(copy.deepcopy(model))), ("converted", copy.deepcopy(model))):
+        steps[name] = _measure.training_step(lambda variant=variant: variant(*_fresh(inputs)))
+    peaks = {}
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        for name, step in list(steps.items()):
+            try:
+                step()  # allocates the gradients
+            except RuntimeError as error:
+                if name != "stock":
+                    raise
+                yield f"Stock PyTorch fails on this model: {str(error).splitlines()[0][:120]}"
+                del steps[name]
+            else:
+                peaks[name] = _measure.peak_memory(step, device)
+        times = {name: statistics.median(times) for name, times in _measure.race(steps, device, rounds=3).items()}
+    yield f"One step on {device} (kernels: {native.backend_name(device) or 'none'}):"
+    for name in steps:
+        line = f"  {name:10} peak memory {peaks[name] / 2**20:9.1f} MiB   step time {times[name] * 1e3:9.1f} ms"
+        if name != "stock" and peaks.get("stock"):
+            line += f"   ({peaks[name] / peaks['stock']:.2f}x memory, {times[name] / times['stock']:.2f}x time)"
+        yield line
+
+
+def _fresh(value: Any) -> Any:
+    """A copy of the example for one step, which may overwrite it."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().requires_grad_(value.requires_grad).clone()
+    if type(value) in (list, tuple):
+        return type(value)(map(_fresh, value))
+    return {key: _fresh(item) for key, item in value.items()} if type(value) is dict else value
+
+
+def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
+    """Prints what `convert` swapped, fused and left alone, and why; for a stock model, what it would.
+
+    Given example inputs, it also measures the peak memory and time of a training step against stock PyTorch. That
+    runs on copies, so the model, its gradients and the random state stay as they were.
+    """
+    check_model(model)
+    name = type(model).__name__
+    forward = next(filter(None, map(converted_forward, model.modules())), None)
+    if forward is None:
+        print(f"{name} is not converted. convert() would do this:")
+        model = convert(copy.deepcopy(model))
+    else:
+        print(f"{name} is converted, with recomputation {'on' if forward.settings.recompute else 'off'}.")
+    print("\n".join(_describe(model)))
+    if example_inputs:
+        print("\n".join(_compare(model, example_inputs)))

@@ -1,0 +1,152 @@
+"""Stands in for `torch.nn.functional`. Every name that is not defined here resolves to torch's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _fused, _ops
+
+__all__ = [
+    "add_",
+    "add_relu",
+    "batch_norm",
+    "batch_norm_act",
+    "hardswish",
+    "leaky_relu",
+    "leaky_relu_",
+    "relu",
+    "relu6",
+    "relu_",
+    "silu",
+]
+__all__ += [name for name in dir(F) if not name.startswith("_") and name not in __all__]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(F, name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+# TorchScript compiles only what lies outside an `is_scripting` test, so a scripted model holds stock operators.
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """ReLU that keeps one bit an element for backward."""
+    if not torch.jit.is_scripting():
+        result = _ops.activate(input, "relu", 0.0, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.relu(input, inplace)
+
+
+def relu_(input: Tensor) -> Tensor:
+    """In-place `relu`."""
+    return relu(input, True)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """LeakyReLU that keeps one bit an element for backward."""
+    if not torch.jit.is_scripting():
+        result = _ops.activate(input, "leaky_relu", negative_slope, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.leaky_relu(input, negative_slope, inplace)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """In-place `leaky_relu`."""
+    return leaky_relu(input, negative_slope, True)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """ReLU6 that keeps one bit an element for backward."""
+    if not torch.jit.is_scripting():
+        result = _ops.activate(input, "hardtanh", 0.0, 6.0, inplace)
+        if result is not None:
+            return result
+    return F.relu6(input, inplace)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """SiLU whose saved input survives a later write."""
+    if not torch.jit.is_scripting():
+        result = _ops.activate(input, "silu", 0.0, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.silu(input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Hardswish whose saved input survives a later write."""
+    if not torch.jit.is_scripting():
+        result = _ops.activate(input, "hardswish", 0.0, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.hardswish(input, inplace)
+
+
+def add_(input: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
+    """`input += alpha * other`, sparing the ops that saved `input` earlier. Returns `input`."""
+    if not torch.jit.is_scripting():
+        result = _ops.add(input, other, alpha, False, True)
+        if result is not None:
+            return result
+    return input.add_(other, alpha=alpha)
+
+
+def add_relu(input: Tensor, other: Tensor, alpha: float = 1, inplace: bool = False) -> Tensor:
+    """`relu(input + alpha * other)` in one pass. With `inplace`, the result overwrites `input`."""
+    if not torch.jit.is_scripting():
+        result = _ops.add(input, other, alpha, True, inplace)
+        if result is not None:
+            return result
+    return relu_(input.add_(other, alpha=alpha) if inplace else torch.add(input, other, alpha=alpha))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """BatchNorm whose gradient is unharmed by a later write to its input, output, weight or buffers."""
+    return _fused.batch_norm_act(
+        input, running_mean, running_var, weight, bias, training, momentum, eps, None, ("none", 0.0, 0.0), False
+    )
+
+
+def batch_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    activation: str | None = "relu",
+    negative_slope: float = 0.01,
+    inplace: bool = False,
+) -> Tensor:
+    """`activation(batch_norm(input, ...) + residual)`, fused.
+
+    `activation` is "relu", "leaky_relu", "relu6", "silu", "hardswish" or None. With `inplace`, the result
+    reuses the memory of `input` whenever backward does not need it, so use only the returned tensor afterwards.
+    """
+    act = _fused.parse_activation(activation, negative_slope)
+    return _fused.batch_norm_act(
+        input, running_mean, running_var, weight, bias, training, momentum, eps, residual, act, inplace
+    )

@@ -1,0 +1,45 @@
+"""Stands in for `torch.nn`. Every name that is not defined here resolves to torch's."""
+
+import sys
+from typing import Any
+
+import torch
+
+from .. import functional
+from ._activation import Add, Hardswish, LeakyReLU, ReLU, ReLU6, SiLU
+from ._batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormAct
+
+__all__ = [
+    "Add",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "BatchNormAct",
+    "Hardswish",
+    "LeakyReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+]
+
+# Pickles record this name, so the files behind it are free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+__all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]
+
+# `import safe_ops.nn.init as init` and its like look in sys.modules, never at __getattr__.
+for _name, _module in list(sys.modules.items()):
+    if _name.startswith("torch.nn.") and not _name.startswith("torch.nn._"):
+        sys.modules[__name__ + _name.removeprefix("torch.nn")] = _module
+sys.modules[f"{__name__}.functional"] = functional
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.nn, name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
