@@ -20,48 +20,49 @@
 
 #define SAFE_OPS_STRING_(text) #text
 #define SAFE_OPS_STRING(text) SAFE_OPS_STRING_(text)
+#define SAFE_OPS_PRAGMA(text) _Pragma(SAFE_OPS_STRING(text))
 #define SAFE_OPS_JOIN_(a, b) a##b
 #define SAFE_OPS_JOIN(a, b) SAFE_OPS_JOIN_(a, b)
 
 #if defined(SAFE_OPS_TARGET) && defined(__clang__)
-_Pragma(SAFE_OPS_STRING(clang attribute push(__attribute__((target(SAFE_OPS_TARGET))), apply_to = function)))
+SAFE_OPS_PRAGMA(clang attribute push(__attribute__((target(SAFE_OPS_TARGET))), apply_to = function))
 #elif defined(SAFE_OPS_TARGET)
-_Pragma(SAFE_OPS_STRING(GCC target(SAFE_OPS_TARGET)))
+SAFE_OPS_PRAGMA(GCC target(SAFE_OPS_TARGET))
 #endif
 
 #include "backward.h"
 #include "normalize.h"
 
-    namespace safe_ops::cpu {
-  namespace {
+namespace safe_ops::cpu {
+namespace {
 
-  struct Kernels final : Backend {
-    const char* name() const override { return SAFE_OPS_STRING(SAFE_OPS_ISA); }
+struct Kernels final : Backend {
+  const char* name() const override { return SAFE_OPS_STRING(SAFE_OPS_ISA); }
 
-    void forward(const Forward& call, Workspace& workspace) const override {
-      with_dtype(call.dtype, [&](auto simd) { run_forward<decltype(simd)>(call, workspace); });
-    }
-
-    void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
-      with_dtype(call.dtype, [&](auto simd) { run_normalize<decltype(simd)>(call, norm, workspace); });
-    }
-
-    void backward(const Backward& call, Workspace& workspace) const override {
-      with_dtype(call.dtype, [&](auto simd) { run_backward<decltype(simd)>(call, workspace); });
-    }
-
-    void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
-      with_dtype(dtype, [&](auto simd) { run_moments<decltype(simd)>(shape, x, out, workspace); });
-    }
-  };
-
-  constexpr Kernels kKernels{};
-
-  }  // namespace
-
-  const Backend* SAFE_OPS_JOIN(SAFE_OPS_ISA, _backend)() {
-    return &kKernels;
+  void forward(const Forward& call, Workspace& workspace) const override {
+    with_dtype(call.dtype, [&](auto simd) { run_forward<decltype(simd)>(call, workspace); });
   }
+
+  void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
+    with_dtype(call.dtype, [&](auto simd) { run_normalize<decltype(simd)>(call, norm, workspace); });
+  }
+
+  void backward(const Backward& call, Workspace& workspace) const override {
+    with_dtype(call.dtype, [&](auto simd) { run_backward<decltype(simd)>(call, workspace); });
+  }
+
+  void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
+    with_dtype(dtype, [&](auto simd) { run_moments<decltype(simd)>(shape, x, out, workspace); });
+  }
+};
+
+constexpr Kernels kKernels{};
+
+}  // namespace
+
+const Backend* SAFE_OPS_JOIN(SAFE_OPS_ISA, _backend)() {
+  return &kKernels;
+}
 
 }  // namespace safe_ops::cpu
 

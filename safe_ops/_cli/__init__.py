@@ -1,17 +1,18 @@
 """The command line. Each command is a module with a docstring, `configure(parser)` and `main(arguments)`."""
 
 import argparse
+import importlib
+import pkgutil
 from collections.abc import Sequence
-
-from . import info
-
-COMMANDS = {"info": info}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="safe-ops", description="Conflict-free in-place ops for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in COMMANDS.items():
-        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    modules = {
+        found.name: importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)
+    }
+    for name, module in modules.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
-    return COMMANDS[arguments.command].main(arguments)
+    return modules[arguments.command].main(arguments)
