@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -23,11 +25,17 @@ def peak_memory(step: Step, device: torch.device) -> int:
         before = backend.memory_allocated(device)
         step()
         return backend.max_memory_allocated(device) - before
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profile:
-        step()
-    return max(itertools.accumulate(_compat.allocator_events(profile), initial=0))
+    return max(itertools.accumulate(allocations(step), initial=0))
+
+
+def allocations(step: Step) -> list[int]:
+    """The signed size of each CPU allocation and release during `step`, whose result is still alive at the end."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Profiler clears events")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            _result = step()
+    return _compat.allocator_events(profile)
 
 
 def seconds(step: Step, device: torch.device, calls: int = 1) -> float:

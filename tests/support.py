@@ -78,9 +78,7 @@ def growth(counter):
 
 def held_bytes(function):
     """The allocator's bytes that are still held after `function` returns, while its result is alive."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        result = function()  # noqa: F841
-    return sum(_measure._compat.allocator_events(profile))
+    return sum(_measure.allocations(function))
 
 
 def state_and_gradients(model):

@@ -1,0 +1,138 @@
+"""A training step, or inference, of whole models."""
+
+import copy
+import functools
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .. import _measure, convert
+from . import race
+from .race import OURS, STOCK, Result
+
+NO_RECOMPUTE = "safe_ops, no recompute"
+
+
+def load(name: str) -> nn.Module:
+    """A model with random weights, by its torchvision or timm name, or as `package.module:factory`."""
+    if ":" in name:
+        model = pkgutil.resolve_name(name)()
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
+        return model
+    for library, create in (("torchvision.models", "get_model"), ("timm", "create_model")):
+        if importlib.util.find_spec(library.partition(".")[0]):
+            module = importlib.import_module(library)
+            if name in module.list_models():
+                return getattr(module, create)(name)
+    raise ValueError(
+        f"no model {name!r} in torchvision or timm (if installed); for your own, give package.module:factory"
+    )
+
+
+def _out_of_place(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if getattr(module, "inplace", False):
+            module.__dict__["inplace"] = False
+    return model
+
+
+def _checkpointed(model: nn.Module) -> nn.Module:
+    """Checkpoints each block: the outermost modules that have children and are more than a list of them."""
+    for child in model.children():
+        if type(child) in (nn.Sequential, nn.ModuleList):
+            _checkpointed(child)
+        elif list(child.children()):
+            child.__dict__["forward"] = functools.partial(checkpoint, child.forward, use_reentrant=False)
+    return model
+
+
+def _inplace_abn(model: nn.Module) -> nn.Module:
+    """Replaces each BatchNorm + ReLU with InPlace-ABN's BatchNorm + LeakyReLU, which is another model."""
+    from inplace_abn import InPlaceABN
+
+    traced = torch.fx.symbolic_trace(model)
+
+    def called(node: Any) -> nn.Module | None:
+        return traced.get_submodule(node.target) if node.op == "call_module" else None
+
+    for node in list(traced.graph.nodes):
+        norm, users = called(node), list(node.users)
+        if isinstance(norm, nn.BatchNorm2d) and len(users) == len(node.args[0].users) == 1:
+            if isinstance(called(users[0]), nn.ReLU | nn.ReLU6):
+                traced.add_submodule(node.target, InPlaceABN(norm.num_features).to(norm.weight.device))
+                users[0].replace_all_uses_with(node)
+                traced.graph.erase_node(users[0])
+    traced.recompile()
+    return traced
+
+
+_VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
+    OURS: convert,
+    NO_RECOMPUTE: functools.partial(convert, recompute=False),
+    STOCK: lambda model: model,
+    "out-of-place": _out_of_place,
+    "compile": functools.partial(torch.compile, options={"fallback_random": True}),  # so dropout can be compared
+    "checkpoint": _checkpointed,
+    "inplace-abn": _inplace_abn,
+}
+
+
+class Race:
+    """The contenders for one model, checked and warmed up. The 16-bit dtypes run under autocast."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        layout: str,
+        peers: Sequence[str],
+        training: bool = True,
+    ) -> None:
+        self.device, self._dtype, self._training = device, dtype, training
+        self.case = f"{name} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {layout}"
+        self.case += "" if training else " inference"
+        torch.manual_seed(0)
+        real = torch.promote_types(dtype, torch.float32)
+        model: Any = load(name).to(device, real).train(training)
+        x = torch.randn(*shape, device=device, dtype=real)
+        if layout == "channels_last":
+            memory_format = torch.channels_last_3d if len(shape) == 5 else torch.channels_last
+            model, x = model.to(memory_format=memory_format), x.contiguous(memory_format=memory_format)
+        names = [OURS, NO_RECOMPUTE, STOCK, *peers] if training else [OURS, STOCK, *({"compile"} & set(peers))]
+        if dtype != torch.float32 or layout != "contiguous":
+            names = [name for name in names if name != "inplace-abn"]
+        variants = {name: self._cast(_VARIANTS[name](copy.deepcopy(model))) for name in names}
+        checked = {name: self._outputs(variant, x) for name, variant in variants.items() if name != "inplace-abn"}
+        race.check(self.case, checked, checked[STOCK] if dtype == real else self._outputs(model, x))
+        self.steps = {name: _measure.training_step(variant, x) for name, variant in variants.items()}
+        for step in self.steps.values():
+            step()  # allocates the gradients
+        self.peaks = {name: _measure.peak_memory(step, device) for name, step in self.steps.items()}
+
+    def _cast(self, model: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        def call(x: Tensor) -> Any:
+            autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype.itemsize < 4)
+            with autocast, torch.set_grad_enabled(self._training):
+                return model(x)
+
+        return call
+
+    @staticmethod
+    def _outputs(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
+        torch.manual_seed(0)
+        return [output.detach() for output in _measure.tensors_in(model(x)) if output.is_floating_point()]
+
+    def run(self, rounds: int, allocator: str) -> list[Result]:
+        results = race.timed(self.case, self.steps, self.device, rounds)
+        for result in results:
+            result.peak_bytes, result.allocator = self.peaks[result.contender], allocator
+        return results
