@@ -2,6 +2,7 @@
 
 from . import functional, nn
 from ._convert import convert, revert
+from ._explain import explain
 from ._guard import guard, patch, unpatch
 from ._parameters import OverwrittenParameterWarning
 from ._summary import summary
@@ -11,6 +12,7 @@ __version__ = "0.1.0"
 __all__ = [
     "OverwrittenParameterWarning",
     "convert",
+    "explain",
     "functional",
     "guard",
     "nn",

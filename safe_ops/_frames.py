@@ -8,7 +8,7 @@ from types import FrameType
 import torch
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
-_LIBRARIES = (TORCH, os.path.dirname(__file__) + os.sep)
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def stack() -> Iterator[FrameType]:
@@ -19,6 +19,11 @@ def stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether a frame belongs to neither PyTorch nor this package."""
+    return not frame.f_code.co_filename.startswith((TORCH, PACKAGE))
+
+
 def user_frame() -> FrameType | None:
-    """The innermost frame that belongs to neither PyTorch nor this package."""
-    return next((frame for frame in stack() if not frame.f_code.co_filename.startswith(_LIBRARIES)), None)
+    """The innermost of the user's frames."""
+    return next(filter(is_users, stack()), None)

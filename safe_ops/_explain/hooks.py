@@ -1,0 +1,116 @@
+"""Seeing every tensor that autograd saves, and getting past the places where stock PyTorch would stop.
+
+Only the innermost saved-tensor hooks apply, so hooks that the program installs are wrapped in ours. A guard wraps
+ours in turn, as it does anyone's, and routes nothing to the safe ops meanwhile.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import graph
+
+from .. import _compat, _scope
+from .._compat import Hooks
+from .._loader import native
+from . import private
+from .ledger import Ledger
+from .origin import Origin
+
+_stock_enter = graph.saved_tensors_hooks.__enter__
+_stock_disable = graph.disable_saved_tensors_hooks
+_stock_hook_forward = private.BackwardHookFunction.forward
+
+
+class _Recorder:
+    """A pack hook that tells the ledgers of all enclosing `explain` blocks, and lets `others` do their job."""
+
+    def __init__(self, ledgers: tuple[Ledger, ...], others: Hooks | None) -> None:
+        self.ledgers = ledgers
+        self.others = others
+        self.explains = True
+
+    def __getattr__(self, name: str) -> Any:  # checkpointing knows its hooks by their attributes
+        value = getattr(self.others and self.others[0], name)
+        if name == _compat.ENCLOSING_HOOKS and value and getattr(value[0], "explains", False):
+            return value[0].others  # selective checkpointing would warn that it bypasses ours
+        return value
+
+    def __call__(self, tensor: Tensor) -> object:
+        return [ledger.save(tensor) for ledger in self.ledgers], self.others and self.others[0](tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        records, inner = packed
+        returned = self.others[1](inner) if self.others else None
+        return [ledger.read(saved, returned) for ledger, saved in zip(self.ledgers, records, strict=True)][-1]
+
+    def as_context(self) -> graph.saved_tensors_hooks:
+        return graph.saved_tensors_hooks(self, self.unpack)
+
+
+def _innermost() -> Any:
+    """This thread's recorder, perhaps in a guard's wrapper, or None. Autograd's threads inherit it."""
+    top = _compat.top_hooks()
+    return top[0] if top and getattr(top[0], "explains", False) else None
+
+
+def under_others() -> bool:
+    return bool((recorder := _innermost()) and recorder.others)
+
+
+def _enter(self: graph.saved_tensors_hooks) -> None:
+    if recorder := _innermost():
+        self = _Recorder(recorder.ledgers, (self.pack_hook, self.unpack_hook)).as_context()
+    _stock_enter(self)
+
+
+@contextlib.contextmanager
+def _disable(error_message: str) -> Iterator[None]:
+    """`torch.func.grad` refuses to run under any hooks, so ours step aside."""
+    with contextlib.ExitStack() as restore:
+        while _innermost() and not under_others():
+            restore.callback(_compat.push_hooks, *_compat.top_hooks() or ())
+            _compat.pop_hooks()
+        with _stock_disable(error_message):
+            yield
+
+
+def _hook_forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Stock returns views, which may not be written to. These share memory and versions too, but may be."""
+    if not _innermost():
+        return _stock_hook_forward(ctx, *tensors)
+    ctx.explained_at = Origin()
+    with private.unobserved():
+        aliases = tuple(tensor.detach() if tensor.requires_grad else tensor for tensor in tensors)
+    ctx.mark_non_differentiable(*(tensor for tensor in tensors if not tensor.requires_grad))
+    return aliases
+
+
+def backward_hook_on(tensor: Tensor) -> Origin | None:
+    """Where a full backward hook wrapped this tensor or its base, if one did."""
+    return getattr(private.root(tensor).grad_fn, "explained_at", None)
+
+
+_shims = _scope._Shims(
+    {
+        (graph.saved_tensors_hooks, "__enter__"): _enter,
+        (graph, "disable_saved_tensors_hooks"): _disable,
+        (private.BackwardHookFunction, "forward"): staticmethod(_hook_forward),
+    }
+)
+
+
+@contextlib.contextmanager
+def installed(ledger: Ledger) -> Iterator[None]:
+    if enclosing := _innermost():
+        recorder = _Recorder((*enclosing.ledgers, ledger), enclosing.others)
+    else:
+        top = _compat.top_hooks()
+        recorder = _Recorder((ledger,), top if top and native.settings_of(top[0]) is None else None)
+    with contextlib.ExitStack() as undo:
+        _stock_enter(context := recorder.as_context())
+        undo.callback(context.__exit__)
+        _shims.acquire()
+        undo.callback(_shims.release)
+        yield

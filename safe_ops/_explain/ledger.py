@@ -1,0 +1,165 @@
+"""Matches writes to saved tensors, and decides what is a conflict."""
+
+import contextlib
+import re
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import advice, private
+from .origin import Origin
+from .report import Conflict, Kind, Report
+from .saved import STATISTICS, Saved, Write, is_readable, same_bytes, storage_of
+
+_ROUTED_WRITES = ("relu_", "leaky_relu_", "hardtanh_", "silu_", "hardswish_", "add_")
+
+
+class _Holdings:
+    """What has been saved from one storage."""
+
+    def __init__(self) -> None:
+        self.saved: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self.latest: weakref.WeakValueDictionary[Hashable, Saved] = weakref.WeakValueDictionary()  # by geometry
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.report = Report()
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Holdings] = weakref.WeakKeyDictionary()
+        self._storageless = _Holdings()  # told of every write to such a tensor; their versions sort out which
+        self._lock = threading.RLock()  # backward has a thread for each GPU
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._lock, private.unobserved():
+            yield
+
+    def _holdings(self, tensor: Tensor) -> _Holdings:
+        storage = storage_of(tensor)
+        return self._storageless if storage is None else self._by_storage.setdefault(storage, _Holdings())
+
+    def save(self, tensor: Tensor) -> Saved:
+        with self._working():
+            # Holding an output would make a cycle. A leaf is held itself, as on stock, so `.data =` shows through.
+            live = tensor if tensor.is_leaf and tensor.requires_grad else tensor.detach()
+            holdings = self._holdings(live)
+            if not is_readable(live):
+                copy = live.detach().clone() if storage_of(live) is None else live
+                saved = Saved(tensor, live, copy, Origin())
+            else:
+                geometry = live.storage_offset(), live.shape, live.stride()
+                earlier = holdings.latest.get(geometry)  # an RNN saves its weights at every step
+                copy = earlier.copy if earlier and same_bytes(earlier.copy, live) else live.detach().clone()
+                saved = holdings.latest[geometry] = Saved(tensor, live, copy, Origin())
+            holdings.saved.add(saved)
+            return saved
+
+    def before_write(self, tensor: Tensor, write: Write) -> list[Saved]:
+        """Gives the saved tensors that `after_write` should look at."""
+        with self._working():
+            exposed = [saved for saved in self._holdings(tensor).saved if not saved.is_outdated()]
+            for saved in exposed:
+                saved.last_write = write
+                saved.parameter |= isinstance(tensor, torch.nn.Parameter) and storage_of(tensor) is not None
+            return [saved for saved in exposed if saved.first_change is None and not saved.is_altered()]
+
+    def after_write(self, exposed: list[Saved], write: Write) -> None:
+        with self._working():
+            for saved in exposed:
+                if saved.first_change is None and saved.is_altered():
+                    saved.first_change = write
+
+    def read(self, saved: Saved, returned: Tensor | None) -> Tensor:
+        """What backward gets for a saved tensor. `returned` is what someone else's hooks made of it, if any."""
+        node = private.current_node()
+        with self._working():
+            self.report.checked += 1
+            outdated = saved.is_outdated()
+            if returned is None:
+                spoiled = outdated or saved.is_altered()
+            else:  # PyTorch checks no version under hooks, and those that kept a copy have lost nothing
+                spoiled = saved.is_altered() and is_readable(returned) and same_bytes(returned, saved.live)
+            raises = outdated and returned is None
+            spoiled = spoiled and (raises or not _is_scratch(saved, node))
+            if spoiled and not saved.reported:
+                saved.reported = True
+                self._report_saved(saved, "version" if raises else "silent", _saver(saved, node), returned)
+            saved.reads += 1
+            if spoiled and outdated:
+                return saved.copy.clone()  # a checkpoint's replay may write to it
+            return saved.live if returned is None else returned
+
+    def _report_saved(self, saved: Saved, kind: Kind, op: str, returned: Tensor | None) -> None:
+        write = saved.last_write if saved.is_outdated() else saved.first_change
+        protection = _protection(saved, write, op, returned)
+        fix = protection or advice.for_saved(saved, write, kind, under_hooks=returned is not None)
+        if saved.parameter:  # one step overwrites every layer's
+            identity: Hashable = saved.origin.place, write and write.origin.place
+        else:
+            identity = op, saved.origin.identity(), write and (write.op, write.origin.identity())
+        sites = saved.origin.site(op), write.origin.site(write.op) if write else None
+        conflict = Conflict(kind, *_describe(saved.copy), saved.parameter, *sites, protection is not None, fix)
+        self.report._add((kind, conflict.handled, identity), conflict)
+
+    def report_hooked(self, tensor: Tensor, hook: Origin, write: Write, may_route: bool) -> None:
+        """A write to what a full backward hook has wrapped, which stock forbids."""
+        settings = write.origin.settings
+        routed = may_route and settings is not None and settings.route
+        patchable = write.op in _ROUTED_WRITES
+        handled = patchable and (routed or write.origin.in_safe_op)
+        fix = "safe_ops allows this write, and the hook still runs." if handled else advice.for_hook(write, patchable)
+        sites = hook.site("a full backward hook"), write.origin.site(write.op)
+        with self._working():
+            conflict = Conflict("hook", *_describe(tensor), False, *sites, handled, fix)
+            self.report._add(("hook", handled, hook.identity(), write.op, write.origin.identity()), conflict)
+
+
+def _describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
+    shape = (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
+    return shape, str(tensor.dtype).removeprefix("torch.")
+
+
+def _saver(saved: Saved, node: Any) -> str:
+    """The forward operator's name, from its node's."""
+    if saved.origin.in_checkpoint:  # its inputs are read by whichever node first needs the replay
+        return "checkpoint"
+    if node is None:
+        return "an operator"
+    if node.name().endswith("CopySlices"):
+        return "an in-place operator on a view"
+    name = re.sub(r"^.*::|(Backward\d*)?>*$", "", node.name())
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return name
+    return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()
+
+
+def _is_scratch(saved: Saved, node: Any) -> bool:
+    """Whether a change that bumped no version is part of the saving operator's own workings."""
+    change = saved.first_change
+    if change and change.argument == "noise":  # RReLU fills it after saving it
+        return True
+    if change and change.argument in STATISTICS:  # in training, they are saved but play no part in the gradient
+        return private.uses_batch_statistics(node)
+    return saved.live.dtype == torch.uint8 and node is not None and "Rnn" in node.name()  # backward's workspace
+
+
+def _protection(saved: Saved, write: Write | None, op: str, returned: Tensor | None) -> str | None:
+    """Why the conflict does no harm when the program runs with the parts of safe_ops that it uses, if so."""
+    settings = saved.origin.settings
+    if returned is not None and storage_of(returned) is storage_of(saved.live):
+        return None  # a replay reads the overwritten tensor itself
+    routed = settings is not None and settings.route and returned is None
+    if saved.origin.in_safe_op or (routed and "batch_norm" in op):
+        return "the safe op keeps what its gradient needs." if write or saved.is_outdated() else None
+    if not saved.is_outdated():
+        return None
+    if settings is not None:
+        allowed = not saved.parameter or settings.parameters == "allow"
+        return "it was saved under guard(), patch() or convert(), which keep its values." if allowed else None
+    if write and write.spared and returned is None:
+        return "the safe in-place op keeps the old values for the op that saved them."
+    return None

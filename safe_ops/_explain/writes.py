@@ -1,0 +1,68 @@
+"""Seeing every operator that writes to a tensor. Under a dispatch mode, the safe ops also step aside to stock's."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import hooks, private
+from .ledger import Ledger
+from .origin import Origin
+from .saved import STATISTICS, Write
+
+
+@functools.cache
+def _written_arguments(operator: object) -> list[tuple[int, torch.Argument]]:
+    # BatchNorm's schemas do not admit to updating the running statistics.
+    undeclared = () if "backward" in str(operator) else STATISTICS
+    return [
+        (position, argument)
+        for position, argument in enumerate(private.schema_arguments(operator))
+        if (argument.alias_info and argument.alias_info.is_write) or argument.name in undeclared
+    ]
+
+
+def _writes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Tensor, Write]]:
+    origin = None
+    for position, argument in _written_arguments(operator):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        for tensor in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(tensor, Tensor):
+                origin = origin or Origin()
+                yield tensor, Write(operator.overloadpacket.__name__, argument.name, argument.is_out, origin)
+
+
+class WriteMode(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._sparing: list[tuple[Tensor, Write]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self._follow_sparing()
+        exposed = []
+        for tensor, write in _writes(func, args, kwargs):
+            exposed.append((self._ledger.before_write(tensor, write), write))
+            if torch.is_grad_enabled():
+                if hook := hooks.backward_hook_on(tensor):
+                    self._ledger.report_hooked(tensor, hook, write, may_route=not hooks.under_others())
+                if write.origin.in_safe_op:
+                    self._sparing.append((private.root(tensor), write))
+        with private.stock_versioning(func):
+            result = func(*args, **kwargs)
+        for saved, write in exposed:
+            if saved:
+                self._ledger.after_write(saved, write)
+        return result
+
+    def _follow_sparing(self) -> None:
+        """A safe op spares earlier ones only in a backward pass through its own node, which exists by now."""
+        while self._sparing:
+            tensor, write = self._sparing.pop()
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(lambda _, write=write: setattr(write, "spared", True))
