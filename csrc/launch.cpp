@@ -9,6 +9,10 @@
 
 #include <atomic>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "cpu/backends.h"
 
 namespace safe_ops {
@@ -17,31 +21,64 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-std::atomic<const Backend*> cpu_backend{cpu::supported_backends().front()};
-std::array<std::atomic<const Backend*>, 128> cuda_backends{};
+struct Slot {
+  std::atomic<const Backend*> backend{nullptr};
+  std::atomic<Preparer> prepare{nullptr};
+};
+
+Slot cpu_slot{cpu::supported_backends().front()};
+std::array<Slot, 128> cuda_slots;
 std::atomic<int64_t> launches{0};
 
-std::atomic<const Backend*>* slot_for(c10::Device device) {
-  if (device.is_cpu()) return &cpu_backend;
-  return device.is_cuda() && device.has_index() ? &cuda_backends.at(device.index()) : nullptr;
+Slot* slot_for(c10::Device device) {
+  if (device.is_cpu()) return &cpu_slot;
+  return device.is_cuda() && device.has_index() ? &cuda_slots.at(device.index()) : nullptr;
+}
+
+const Backend* prepared_backend(c10::Device device) {
+  Slot& slot = *slot_for(device);
+  if (const Preparer prepare = slot.prepare; prepare && prepare(device)) slot.prepare = nullptr;
+  return slot.backend;
+}
+
+// A large tensor is often fresh from the system, and its page faults cost several times the kernel that fills it.
+// Where huge pages are given only on request, this asks for them, as NumPy does.
+void advise_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t huge_page = 2 << 20;
+  if (tensor.nbytes() < 2 * huge_page) return;
+  const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t begin = (start + huge_page - 1) & -huge_page, end = (start + tensor.nbytes()) & -huge_page;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype, c10::Device device) {
-  if (device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
-  return at::empty_strided(sizes, strides, at::TensorOptions(dtype).device(device));
+  if (!device.is_cpu()) return at::empty_strided(sizes, strides, at::TensorOptions(dtype).device(device));
+  Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, dtype);
+  advise_huge_pages(tensor);
+  return tensor;
 }
 
 }  // namespace
 
 const Backend* backend_for(c10::Device device) {
-  const auto* slot = slot_for(device);
-  return slot ? slot->load() : nullptr;
+  const Slot* slot = slot_for(device);
+  return slot ? slot->backend.load() : nullptr;
 }
 
 void set_backend(c10::Device device, const Backend* backend) {
-  auto* slot = slot_for(device);
+  Slot* slot = slot_for(device);
   TORCH_CHECK_VALUE(slot, "safe_ops has back ends for the CPU and for numbered CUDA devices, not for ", device);
-  *slot = backend;
+  slot->backend = backend;
+}
+
+void on_first_use(c10::DeviceType type, Preparer prepare) {
+  if (type == c10::kCPU) {
+    cpu_slot.prepare = prepare;
+  } else {
+    for (Slot& slot : cuda_slots) slot.prepare = prepare;
+  }
 }
 
 bool is_plain(const Tensor& tensor) {
@@ -55,7 +92,7 @@ bool has_kernel(const Tensor& tensor) {
   const auto dtype = tensor.scalar_type();
   return (included | c10::default_included_set) == c10::default_included_set && is_plain(tensor) &&
          (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble) &&
-         backend_for(tensor.device()) && !tensor._fw_grad(0).defined();
+         prepared_backend(tensor.device()) && !tensor._fw_grad(0).defined();
 }
 
 Layout::Layout(const Tensor& tensor, c10::IntArrayRef strides)

@@ -72,16 +72,16 @@ void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRo
   void* const dx = call.dx;
   void* const dresidual = call.dresidual;
   if constexpr (walk == Walk::Flat) {
-    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    traverse<walk, true>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
       lanes.store(dx, S::pack_exact(gate.template apply<true>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k)));
     });
   } else if (call.training && dx && !dresidual) {
-    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    traverse<walk, true>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
       const V input = lanes.load(x), g = gate.template apply<false>(lanes, input, k);
       lanes.store(dx, S::pack(G::Math::input_gradient(g, input, k[kMean], k[kScale], k[kOffset], k[kSlope])));
     });
   } else {
-    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    traverse<walk, false>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
       const V g = gate.template apply<false>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k);
       if (dresidual) lanes.store(dresidual, S::pack_exact(g));
       if (dx) lanes.store(dx, S::pack(g * k[kScale]));

@@ -41,31 +41,45 @@ class StageRunner {
     // Local copies: the compiler must assume that a store changes anything it reaches through a pointer.
     const Math math(self.stage_->act);
     const void* const x = self.stage_->x;
-    const void* const before = self.stage_->activate_first ? nullptr : self.residual_;
-    const void* const after = self.stage_->activate_first ? self.residual_ : nullptr;
+    const void* const residual = self.residual_;
     void* const y = self.call_->y;
     const V alpha = S::splat(self.alpha_);
     MaskWriter mask(self.call_->mask, elements.begin);
 
-    // The plainest case gets a loop of its own, with no tests in it.
-    const auto run = [&](auto plain) SAFE_OPS_LAMBDA {
-      traverse<walk>(*self.plan_, self.table_, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    // Each flag is a bool, or a Constant in the common cases, whose loops then hold no tests.
+    const auto run = [&](auto adds_before, auto adds_after, auto masks) SAFE_OPS_LAMBDA {
+      constexpr bool hot = !std::is_same_v<decltype(masks), bool>;
+      const auto body = [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+        const bool untouched = flat && hot && !adds_before;
         V v = lanes.load(x);
         if (!flat) v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
-        if (!plain && before) v = Math::add(flat ? v : S::round(v), lanes.load(before), alpha);
-        if (!(flat && plain)) v = Math::as_input(v);
+        if (adds_before) v = Math::add(flat ? v : S::round(v), lanes.load(residual), alpha);
+        if (!untouched) v = Math::as_input(v);
         if constexpr (has_mask(kind)) {
-          if ((flat || !plain) && mask) mask.append<flat, S::kLanes>(lanes.bits(math.passes(v)), lanes.count);
+          if (masks) mask.append(lanes.bits(math.passes(v)), lanes.count);
         }
         v = math.value(v);
-        if (!plain && after) v = Math::add(S::round(v), lanes.load(after), alpha);
-        lanes.store(y, flat && plain && kind == Act::Relu ? S::pack_exact(v) : S::pack(v));
+        if (adds_after) v = Math::add(S::round(v), lanes.load(residual), alpha);
+        lanes.store(y, untouched && kind == Act::Relu ? S::pack_exact(v) : S::pack(v));
+      };
+      traverse<walk, hot>(*self.plan_, self.table_, elements, body, [&]() SAFE_OPS_LAMBDA {
+        if (has_mask(kind) && masks) mask.drain();
       });
     };
-    if (self.residual_ || (mask && !flat)) {
-      run(std::false_type{});
+    constexpr Constant<true> yes;
+    constexpr Constant<false> no;
+    const bool masks = self.call_->mask, before = residual && !self.stage_->activate_first, after = residual && !before;
+    constexpr bool often_adds = S::kTuned && (kind == Act::None || kind == Act::Relu);
+    if (S::kTuned && !residual && !masks) {
+      run(no, no, no);
+    } else if (S::kTuned && flat && has_mask(kind) && !residual) {
+      run(no, no, yes);
+    } else if (often_adds && before && !masks) {
+      run(yes, no, no);
+    } else if (often_adds && has_mask(kind) && before) {
+      run(yes, no, yes);
     } else {
-      run(std::true_type{});
+      run(before, after, masks);
     }
     mask.flush();
   }

@@ -60,11 +60,29 @@ struct Part {
   }
 };
 
-// Calls body(lanes) for each vector of the elements [begin, end) of a tensor that has `numel`.
-template <class S, class Body>
-SAFE_OPS_INLINE void each_vector(int64_t begin, int64_t end, int64_t numel, Body body) {
-  for (const int64_t last = end - S::kLanes; begin <= last; begin += S::kLanes) body(Whole<S>{begin});
+struct Nothing {
+  SAFE_OPS_INLINE void operator()() const {}
+};
+
+// Calls body(lanes) for each vector of the elements [begin, end) of a tensor that has `numel`, and pause() at
+// least once every 32 elements. Only `hot` loops are unrolled, which keeps the build short.
+template <class S, bool hot, class Body, class Pause = Nothing>
+SAFE_OPS_INLINE void each_vector(int64_t begin, int64_t end, int64_t numel, Body body, Pause pause = {}) {
+  if constexpr (hot && S::kTuned) {
+    for (const int64_t last = end - 32; begin <= last; begin += 32) {
+#pragma GCC unroll 4
+      for (int lane = 0; lane < 32; lane += S::kLanes) body(Whole<S>{begin + lane});
+      pause();
+    }
+    for (const int64_t last = end - S::kLanes; begin <= last; begin += S::kLanes) body(Whole<S>{begin});
+  } else {
+    for (const int64_t last = end - S::kLanes; begin <= last; begin += S::kLanes) {
+      body(Whole<S>{begin});
+      pause();
+    }
+  }
   if (begin < end) body(Part<S>{begin, int(end - begin), begin + S::kLanes <= numel});
+  pause();
 }
 
 template <class S>
@@ -77,18 +95,13 @@ class MaskWriter {
  public:
   SAFE_OPS_INLINE MaskWriter(uint8_t* mask, int64_t begin) : next_(mask ? mask + begin / 8 : nullptr) {}
 
-  SAFE_OPS_INLINE explicit operator bool() const { return next_; }
-
-  // `aligned`: every call so far has appended `count` bits, except that this one may be the last.
-  template <bool aligned, int lanes>
   SAFE_OPS_INLINE void append(uint32_t bits, int count) {
-    if (aligned && lanes % 8 == 0 && count == lanes) {
-      std::memcpy(next_, &bits, lanes / 8);
-      next_ += lanes / 8;
-      return;
-    }
     pending_ |= uint64_t(bits) << filled_;
     filled_ += count;
+  }
+
+  // Must follow every 32 bits at the most.
+  SAFE_OPS_INLINE void drain() {
     if (filled_ >= 32) {
       write(next_, uint32_t(pending_));
       next_ += 4, pending_ >>= 32, filled_ -= 32;

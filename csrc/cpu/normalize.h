@@ -17,7 +17,7 @@ class Statistics {
         x_(x),
         partials_(plan, workspace),
         pivot_stride_(Table<S, 1>::stride_for(plan)),
-        pivots_(allocate<Real>(workspace, 2 * pivot_stride_ * plan.threads)) {}
+        pivots_(plan, 2 * pivot_stride_, workspace) {}
 
   // Leaves the mean and the squared deviations of slice `index` in its partials.
   void measure(Range channels, int64_t index, int thread) const {
@@ -30,7 +30,7 @@ class Statistics {
     }
     double* first = partials_.first(index);
     double* second = partials_.second(index);
-    Real* pivots = pivots_ + 2 * pivot_stride_ * thread;
+    Real* pivots = pivots_[thread];
     const Table<S, 1> table(plan_, pivots + pivot_stride_);
 
     std::fill(pivots + channels.begin, pivots + channels.end, Real(0));
@@ -86,7 +86,7 @@ class Statistics {
   const void* x_;
   Partials<S> partials_;
   int64_t pivot_stride_;
-  Real* pivots_;
+  PerThread<Real> pivots_;
 };
 
 template <class S>

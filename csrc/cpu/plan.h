@@ -140,6 +140,21 @@ T* allocate(Workspace& workspace, int64_t count) {
   return static_cast<T*>(workspace.allocate(count * sizeof(T)));
 }
 
+// Scratch for each thread, pages apart: a prefetcher that strays into a neighbour's lines takes them from it.
+template <class T>
+class PerThread {
+ public:
+  PerThread(const Plan& plan, int64_t count, Workspace& workspace)
+      : stride_(plan.threads > 1 ? round_up(count + 8192 / sizeof(T), 16) : count),
+        data_(allocate<T>(workspace, stride_ * (plan.threads - 1) + count)) {}
+
+  T* operator[](int thread) const { return data_ + stride_ * thread; }
+
+ private:
+  int64_t stride_;
+  T* data_;
+};
+
 // `kRows` per-channel constants, laid out for a plan's walk.
 template <class S, int kRows>
 struct Table {
@@ -186,27 +201,31 @@ struct Table {
 };
 
 // Calls body(lanes, constants) for each vector of `elements`, in order.
-template <Walk walk, class S, int kRows, class Body>
-SAFE_OPS_INLINE void traverse(const Plan& plan, const Table<S, kRows> table, Range elements, Body body) {
+template <Walk walk, bool hot, class S, int kRows, class Body, class Pause = Nothing>
+SAFE_OPS_INLINE void traverse(const Plan& plan, const Table<S, kRows> table, Range elements, Body body,
+                              Pause pause = {}) {
   typename S::V k[kRows] = {};
   const int64_t numel = plan.numel, end = elements.end;
   int64_t at = elements.begin;
   if constexpr (walk == Walk::Flat) {
-    each_vector<S>(at, end, numel, [&](auto lanes) SAFE_OPS_LAMBDA { body(lanes, k); });
+    each_vector<S, hot>(at, end, numel, [&](auto lanes) SAFE_OPS_LAMBDA { body(lanes, k); }, pause);
   } else if constexpr (walk == Walk::Planes) {
     const int64_t inner = plan.shape.inner, channels = plan.shape.channels, plane = at / inner;
     for (int64_t c = plane % channels, stop = (plane + 1) * inner; at < end; at = stop, stop += inner) {
       table.broadcast(c, k);
-      each_vector<S>(at, std::min(stop, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA { body(lanes, k); });
+      each_vector<S, hot>(at, std::min(stop, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA { body(lanes, k); }, pause);
       if (++c == channels) c = 0;
     }
   } else {
     const int64_t width = plan.width;
     for (int64_t row = at - at % width; at < end; at = row += width) {
-      each_vector<S>(at, std::min(row + width, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA {
-        table.load(lanes.at - row, k);
-        body(lanes, k);
-      });
+      each_vector<S, hot>(
+          at, std::min(row + width, end), numel,
+          [&](auto lanes) SAFE_OPS_LAMBDA {
+            table.load(lanes.at - row, k);
+            body(lanes, k);
+          },
+          pause);
     }
   }
 }

@@ -28,6 +28,16 @@ SAFE_OPS_INLINE void write(void* to, From value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <class V>
+SAFE_OPS_INLINE V first_if_greater(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+SAFE_OPS_INLINE V first_if_less(V a, V b) {
+  return a < b ? a : b;
+}
+
 #if SAFE_OPS_VECTOR_BYTES == 64
 
 SAFE_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) {
@@ -36,14 +46,20 @@ SAFE_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) {
 SAFE_OPS_INLINE F64 fused_multiply_add(F64 a, F64 b, F64 c) {
   return _mm512_fmadd_pd(a, b, c);
 }
+SAFE_OPS_INLINE F32 first_if_greater(F32 a, F32 b) {
+  return _mm512_max_ps(a, b);
+}
+SAFE_OPS_INLINE F32 first_if_less(F32 a, F32 b) {
+  return _mm512_min_ps(a, b);
+}
 SAFE_OPS_INLINE uint32_t sign_bits(I32 v) {
   return _mm512_movepi32_mask((__m512i)v);
 }
 SAFE_OPS_INLINE uint32_t sign_bits(I64 v) {
   return _mm512_movepi64_mask((__m512i)v);
 }
-SAFE_OPS_INLINE U32 widen(U16 v) {
-  return (U32)_mm512_cvtepu16_epi32((__m256i)v);
+SAFE_OPS_INLINE U32 to_high_halves(U16 v) {
+  return (U32)_mm512_cvtepu16_epi32((__m256i)v) << 16;
 }
 SAFE_OPS_INLINE U16 high_halves(U32 v) {
   return __builtin_convertvector(v >> 16, U16);
@@ -63,14 +79,21 @@ SAFE_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) {
 SAFE_OPS_INLINE F64 fused_multiply_add(F64 a, F64 b, F64 c) {
   return _mm256_fmadd_pd(a, b, c);
 }
+SAFE_OPS_INLINE F32 first_if_greater(F32 a, F32 b) {
+  return _mm256_max_ps(a, b);
+}
+SAFE_OPS_INLINE F32 first_if_less(F32 a, F32 b) {
+  return _mm256_min_ps(a, b);
+}
 SAFE_OPS_INLINE uint32_t sign_bits(I32 v) {
   return _mm256_movemask_ps((__m256)v);
 }
 SAFE_OPS_INLINE uint32_t sign_bits(I64 v) {
   return _mm256_movemask_pd((__m256d)v);
 }
-SAFE_OPS_INLINE U32 widen(U16 v) {
-  return (U32)_mm256_cvtepu16_epi32((__m128i)v);
+SAFE_OPS_INLINE U32 to_high_halves(U16 v) {  // the broadcast is free when v comes from memory
+  const U32 scatter = 0x0100ffff + U32{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000;
+  return (U32)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)v), (__m256i)scatter);
 }
 SAFE_OPS_INLINE U16 high_halves(U32 v) {
   const __m256i gather = _mm256_set1_epi64x(0x0f0e0b0a07060302);
@@ -101,15 +124,15 @@ SAFE_OPS_INLINE uint32_t sign_bits(I32 v) {
 SAFE_OPS_INLINE uint32_t sign_bits(I64 v) {
   return (v[0] & 1) | (v[1] & 2);
 }
-SAFE_OPS_INLINE U32 widen(U16 v) {
-  return __builtin_convertvector(v, U32);
+SAFE_OPS_INLINE U32 to_high_halves(U16 v) {
+  return __builtin_convertvector(v, U32) << 16;
 }
 SAFE_OPS_INLINE U16 high_halves(U32 v) {
   return __builtin_convertvector(v >> 16, U16);
 }
 
 SAFE_OPS_INLINE F32 from_half(U16 half) {
-  const U32 bits = widen(half);
+  const U32 bits = __builtin_convertvector(half, U32);
   const I32 magnitude = (I32)(bits & 0x7fff);
   const I32 subnormal = (I32)(__builtin_convertvector(magnitude, F32) * 0x1p-24f);
   const I32 normal = (magnitude << 13) + (112 << 23);
@@ -137,9 +160,12 @@ struct Arithmetic {
   using Condition = Condition_;
   static constexpr int kLanes = sizeof(V) / sizeof(Real);
   static constexpr bool kRoundingKeepsSign = true;
+  static constexpr bool kTuned = kVectorBytes > 16 && sizeof(Real) == 4;  // worth more code: see each_vector
 
   SAFE_OPS_INLINE static V splat(Real value) { return value - V{}; }
   SAFE_OPS_INLINE static V fma(V a, V b, V c) { return fused_multiply_add(a, b, c); }
+  SAFE_OPS_INLINE static V at_least(V v, V low) { return first_if_greater(low, v); }
+  SAFE_OPS_INLINE static V at_most(V v, V high) { return first_if_less(high, v); }
 
   SAFE_OPS_INLINE static V exp(V v) {
     if constexpr (std::is_same_v<Real, double>) {
@@ -147,15 +173,16 @@ struct Arithmetic {
       return v;
     } else {
       // e^v = 2^n * e^r with |r| <= ln(2) / 2. At the upper clamp n is 128, whose power has the bits of inf.
-      v = splat(-87.f) > v ? splat(-87.f) : v;
-      v = splat(89.f) < v ? splat(89.f) : v;
+      v = at_most(at_least(v, splat(-87.f)), splat(89.f));
       const V magic = splat(0x1.8p23f + 127);  // adding it rounds to an integer, and biases the exponent
       const V biased = fma(v, splat(1.44269504f), magic);
       const V n = biased - magic;
       const V r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), v));
-      V series = fma(splat(1.f / 720), r, splat(1.f / 120));
-      series = fma(fma(fma(series, r, splat(1.f / 24)), r, splat(1.f / 6)), r, splat(0.5f));
-      return fma(fma(series, r, splat(1.f)), r, splat(1.f)) * (V)((U32)biased << 23);
+      // A minimax fit, with relative error 1e-7, grouped so that few operations wait for one another.
+      const V square = r * r, power = (V)((U32)biased << 23);
+      const V tail = fma(fma(splat(0.00831250782f), r, splat(0.0418902727f)), square,
+                         fma(splat(0.166671151f), r, splat(0.499992307f)));
+      return fma(tail, square, r + splat(1.f)) * power;
     }
   }
 
@@ -202,7 +229,7 @@ struct Double : FullPrecision<double, F64, I64> {};
 struct BFloat16 : Arithmetic<float, F32, I32> {
   using Element = uint16_t;
   using Packed = U16;
-  SAFE_OPS_INLINE static V unpack(U16 v) { return (V)(widen(v) << 16); }
+  SAFE_OPS_INLINE static V unpack(U16 v) { return (V)to_high_halves(v); }
   SAFE_OPS_INLINE static U16 pack(V v) { return high_halves(to_nearest_even(v)); }
   SAFE_OPS_INLINE static U16 pack_exact(V v) { return high_halves((U32)v); }
   SAFE_OPS_INLINE static V round(V v) { return (V)(to_nearest_even(v) & 0xffff0000); }
@@ -216,6 +243,7 @@ struct Half : Arithmetic<float, F32, I32> {
   using Element = uint16_t;
   using Packed = U16;
   static constexpr bool kRoundingKeepsSign = false;
+  static constexpr bool kTuned = false;
   SAFE_OPS_INLINE static V unpack(U16 v) { return from_half(v); }
   SAFE_OPS_INLINE static U16 pack(V v) { return to_half(v); }
   SAFE_OPS_INLINE static U16 pack_exact(V v) { return to_half(v); }

@@ -16,7 +16,7 @@ class Partials {
       : plan_(plan),
         stride_(Table<S, 2>::stride_for(plan)),
         results_(allocate<double>(workspace, 2 * plan.slices * plan.shape.channels)),
-        columns_(plan.walk == Walk::Columns ? allocate<Real>(workspace, 2 * stride_ * plan.threads) : nullptr) {}
+        columns_(plan, plan.walk == Walk::Columns ? 2 * stride_ : 0, workspace) {}
 
   double* first(int64_t slice) const { return results_ + 2 * slice * plan_.shape.channels; }
   double* second(int64_t slice) const { return first(slice) + plan_.shape.channels; }
@@ -28,7 +28,7 @@ class Partials {
     if (plan_.walk == Walk::Planes) {
       sum_planes(channels, part, table, add, first(index), second(index));
     } else {
-      Real* a = columns_ + 2 * stride_ * thread;
+      Real* a = columns_[thread];
       sum_columns(part.rows, table, add, a, a + stride_);
       fold(a, first(index));
       fold(a + stride_, second(index));
@@ -53,7 +53,7 @@ class Partials {
         for (int64_t at = plane + part.span.begin, end = plane + part.span.end; at < end; at += run) {
           // Two pairs of sums take turns, so that each addition need not wait for the one before.
           V a = {}, b = {}, other_a = {}, other_b = {};
-          each_vector<S>(at, std::min(at + run, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA {
+          each_vector<S, true>(at, std::min(at + run, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA {
             V new_a = other_a, new_b = other_b;
             add(lanes, k, new_a, new_b);
             other_a = a, other_b = b, a = new_a, b = new_b;
@@ -68,25 +68,28 @@ class Partials {
     }
   }
 
-  // Several rows at a time, so that the constants and the sums are fetched once for all of them.
+  // Reads the slice as a few parts side by side, each in order, so that the constants and the sums are fetched
+  // once for several rows.
   template <int kRows, class Add>
   SAFE_OPS_INLINE void sum_columns(Range rows, Table<S, kRows> table, Add add, Real* sums_a, Real* sums_b) const {
     const int64_t width = plan_.width, numel = plan_.numel, end = std::min(rows.end * width, numel);
     std::fill_n(sums_a, 2 * stride_, Real(0));
-    V k[kRows];
-    for (int64_t start = rows.begin * width; start < end;) {
-      const int64_t length = std::min(width, end - start);
-      const int64_t depth = start + 4 * width <= end ? 4 : 1, last = start + (depth - 1) * width;
-      each_vector<S>(last, last + length, numel, [&](auto lanes) SAFE_OPS_LAMBDA {
-        const int64_t column = lanes.at - last;
+    const auto sum_rows = [&](int64_t start, int64_t gap, auto parts) SAFE_OPS_LAMBDA {
+      const int64_t room = numel - (parts - 1) * gap;
+      each_vector<S, false>(start, std::min(start + width, end), room, [&](auto lanes) SAFE_OPS_LAMBDA {
+        const int64_t column = lanes.at - start;
+        V k[kRows], a = {}, b = {};
         table.load(column, k);
-        V a = {}, b = {};
-        for (; lanes.at >= start; lanes.at -= width) add(lanes, k, a, b);
+#pragma GCC unroll 4
+        for (int part = 0; part < decltype(parts)::value; ++part, lanes.at += gap) add(lanes, k, a, b);
         write(sums_a + column, read<V>(sums_a + column) + a);
         write(sums_b + column, read<V>(sums_b + column) + b);
       });
-      start = last + length;
-    }
+    };
+    constexpr int parts = 4;
+    const int64_t begin = rows.begin * width, gap = (end - begin) / width / parts * width;
+    for (int64_t start = begin; start < begin + gap; start += width) sum_rows(start, gap, Constant<parts>{});
+    for (int64_t start = begin + parts * gap; start < end; start += width) sum_rows(start, 0, Constant<1>{});
   }
 
   __attribute__((noinline)) void fold(const Real* columns, double* out) const {
@@ -103,7 +106,7 @@ class Partials {
   const Plan& plan_;
   int64_t stride_;
   double* results_;
-  Real* columns_;
+  PerThread<Real> columns_;
 };
 
 }  // namespace

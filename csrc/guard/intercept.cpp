@@ -25,7 +25,7 @@ using ops::Write;
 // Stock registers its autograd kernels for all back ends at once, and ours take the CPU's and CUDA's entries.
 // The entry for "other" back ends still leads to stock's, which goes on by the tensors' real back end.
 DispatchKeySet to_stock(DispatchKeySet keys) {
-  return keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther);
+  return (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther);
 }
 
 template <class Register>

@@ -45,7 +45,7 @@ SAFE_OPS_INLINE void finish_channel(const Norm& norm, int64_t channels, int64_t 
   Real* running_var = static_cast<Real*>(norm.running_var);
   const double mean = norm.training ? batch.mean : running_mean[c];
   const double variance = norm.training ? batch.squares / batch.count : running_var[c];
-  if (norm.training && running_mean) {
+  if (norm.training && running_mean && batch.count > 1) {
     const double m = norm.momentum;
     running_mean[c] = Real((1 - m) * running_mean[c] + m * mean);
     running_var[c] = Real((1 - m) * running_var[c] + m * (batch.squares / (batch.count - 1)));

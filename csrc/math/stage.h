@@ -1,8 +1,9 @@
 // The per-element formulas of every back end.
 //
-// `M` supplies the arithmetic: V (a scalar or a vector of Real), splat, fma, exp, round (to the tensor's dtype
-// and back) and kRoundingKeepsSign (rounding turns no normal number into zero). Build without floating-point
-// contraction: a rebuilt tensor must have the bits of the first one, whichever loop computed it.
+// `M` supplies the arithmetic: V (a scalar or a vector of Real), splat, fma, exp, at_least and at_most (which
+// give their first argument if it is NaN or equals the bound), round (to the tensor's dtype and back) and
+// kRoundingKeepsSign (rounding turns no normal number into zero). Build without floating-point contraction: a rebuilt
+// tensor must have the bits of the first one, whichever loop computed it.
 #pragma once
 
 #include "../backend.h"
@@ -33,15 +34,15 @@ struct StageMath {
   SAFE_OPS_INLINE V value(V v) const {
     const V zero = M::splat(0);
     if constexpr (kind == Act::Relu) {
-      return clamp_below(v, zero);
+      return M::at_least(v, zero);
     } else if constexpr (kind == Act::Clamp) {
-      return clamp_above(clamp_below(v, a), b);
+      return M::at_most(M::at_least(v, a), b);
     } else if constexpr (kind == Act::Leaky) {
       return v > zero ? v : v * a;
     } else if constexpr (kind == Act::Silu) {
       return v / (M::splat(1) + M::exp(-v));
     } else if constexpr (kind == Act::Hardswish) {
-      return v * (clamp_above(clamp_below(v + M::splat(3), zero), M::splat(6)) * M::splat(1.0 / 6));
+      return v * (M::at_most(M::at_least(v + M::splat(3), zero), M::splat(6)) * M::splat(1.0 / 6));
     } else {
       return v;
     }
@@ -88,10 +89,6 @@ struct StageMath {
   SAFE_OPS_INLINE static V input_gradient(V g, V x, V mean, V scale, V offset, V slope) {
     return M::fma(g, scale, M::fma(x - mean, slope, offset));
   }
-
- private:
-  SAFE_OPS_INLINE static V clamp_below(V v, V low) { return low > v ? low : v; }
-  SAFE_OPS_INLINE static V clamp_above(V v, V high) { return high < v ? high : v; }
 };
 
 }  // namespace safe_ops::math

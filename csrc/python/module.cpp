@@ -21,5 +21,14 @@ PYBIND11_MODULE(_C, module) {
     const Backend* backend = backend_for(device);
     return backend ? std::optional<std::string>(backend->name()) : std::nullopt;
   });
+  module.def("on_first_use", [](const std::string& type, pybind11::object callback) {
+    static pybind11::handle callbacks[2];
+    const c10::Device device(type);
+    callbacks[device.is_cuda()] = callback.release();
+    on_first_use(device.type(), [](c10::Device used) {
+      const pybind11::gil_scoped_acquire locked;
+      return callbacks[used.is_cuda()](used).cast<bool>();
+    });
+  });
   module.def("kernel_calls", &Launch::count);
 }

@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/COW.h>
 
+#include <cstring>
 #include <mutex>
 #include <unordered_map>
 
@@ -40,6 +41,9 @@ bool has_ordinary_storage(const Tensor& tensor) {
 }
 
 std::atomic<int64_t> copied{0};
+
+// The watches that this thread's mutable accesses have made copy, since it last saved a tensor.
+thread_local std::vector<std::weak_ptr<Watch>> unconfirmed;
 
 // Runs in the middle of someone else's operator, so it must go straight to the device's kernel.
 Tensor copy_bytes(const c10::StorageImpl& storage, int64_t begin, int64_t end) {
@@ -139,6 +143,7 @@ struct Cell {
       for (size_t i = first; i < last; ++i) {
         due[i]->adopt(bytes, begin);
         due[i]->place_ = place;
+        if (bytes.is_cpu() && unconfirmed.size() < 1024) unconfirmed.push_back(due[i]->weak_from_this());
       }
     }
   }
@@ -176,6 +181,9 @@ Watch::Watch(const Tensor& tensor) : live_(alias_of(tensor)), version_(tensor._v
 }
 
 std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
+  for (const auto& copied : std::exchange(unconfirmed, {})) {
+    if (const auto watch = copied.lock()) watch->drop_needless_copy();
+  }
   auto watch = std::make_shared<Watch>(tensor);
   watch->parameter_ = parameter;
   if (watch->end_ && size_t(watch->end_) <= tensor.storage().nbytes() && !watch->arm()) watch->copy_now();
@@ -221,10 +229,24 @@ bool Watch::arm() {
   const Lock held = lock();
   cell_ = Cell::open(live_);
   ++cell_->watches;
+  return enlist();
+}
+
+bool Watch::enlist() {
   if (!cell_->install()) return false;
   slot_ = int64_t(cell_->armed.size());
   cell_->armed.push_back(this);
   return true;
+}
+
+// Some kernels take a mutable pointer only to read. By the time their thread saves another tensor they are done.
+void Watch::drop_needless_copy() {
+  std::shared_ptr<Watch> dropped;  // freed after the lock
+  const Lock held = lock();
+  if (!copy_ || overwritten() || !cell_->unmoved() || size_t(end_) > cell_->size) return;
+  if (std::memcmp(live_.const_data_ptr(), copy_->live_.const_data_ptr(), end_ - begin_) == 0 && enlist()) {
+    dropped = std::move(copy_);
+  }
 }
 
 void Watch::copy_now() {

@@ -41,6 +41,8 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
  private:
   friend struct Cell;
   bool arm();
+  bool enlist();
+  void drop_needless_copy();
   void copy_now();
   void adopt(const Tensor& bytes, int64_t begin);
   Tensor resolve(bool prefer_copy);
