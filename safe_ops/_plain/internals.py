@@ -1,0 +1,127 @@
+"""The plain path's uses of PyTorch's private interface."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+
+def is_plain(tensor: object) -> bool:
+    """An ordinary strided tensor with memory behind it."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+        and _C._has_storage(tensor)
+        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_intercepted() -> bool:
+    """Whether something traces or transforms operators, and so should see stock's."""
+    return bool(torch.jit.is_tracing() or _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack())
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def root(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def identity(tensor: Tensor) -> int:
+    return tensor._cdata
+
+
+def may_be_saved(tensor: Tensor) -> bool:
+    """Whether anything but Python objects, and a view's link to its base, holds this tensor's memory."""
+    base, storage = root(tensor), tensor.untyped_storage()
+    views = int(base is not tensor)
+    uses = _C.TensorBase._use_count
+    return uses(tensor) > 1 or uses(base) > 1 + views or _C._storage_Use_Count(storage._cdata) > 2 + views
+
+
+def is_custom_function_view(tensor: Tensor) -> bool:
+    meta = _C._autograd.CreationMeta.IN_CUSTOM_FUNCTION
+    return tensor._base is not None and _C._autograd._get_creation_meta(tensor) == meta
+
+
+def allow_writes(view: Tensor) -> None:
+    _C._autograd._set_creation_meta(view, _C._autograd.CreationMeta.DEFAULT)
+
+
+def backward_id() -> int:
+    return _C._current_graph_task_id()
+
+
+def backward_keeps_graph() -> bool:
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _backward_roots() -> list[Any]:
+    """Autograd does not tell Python what it is differentiating, so this reads the arguments of the call."""
+    code = torch.autograd.graph._engine_run_backward.__code__
+
+    def roots_below(frame: FrameType | None) -> list[Any]:
+        while frame is not None and frame.f_code is not code:
+            frame = frame.f_back
+        return list(frame.f_locals[code.co_varnames[0]]) if frame else []
+
+    # A GPU's nodes run on a thread of autograd's own.
+    return roots_below(sys._getframe()) or [r for frame in sys._current_frames().values() for r in roots_below(frame)]
+
+
+def _backward_nodes() -> Iterator[Any]:
+    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in _backward_roots()]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(child for child, _ in node.next_functions)
+            yield node
+
+
+def stale_saved_tensors() -> Iterator[tuple[Any, int]]:
+    """The running backward pass's saved tensors that fail their version check, and the version that each expects."""
+    for node in _backward_nodes():
+        for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
+            try:
+                found = getattr(node, name)
+            except RuntimeError:  # a list that backward has freed already
+                continue
+            group = [saved for saved in (found if isinstance(found, tuple) else [found]) if saved is not None]
+            # A saved output can be unpacked only through its node, which unpacks the whole group.
+            unpacked = name.removeprefix("_raw" if hasattr(type(node), name.removeprefix("_raw")) else "_raw_")
+            for saved in group:
+                if saved.unpack_hook is None and is_plain(saved.data):
+                    unpack = functools.partial(getattr, node, unpacked) if len(group) == 1 else saved.unpack
+                    if (expected := _expected_version(unpack)) is not None:
+                        yield saved, expected
+
+
+def _expected_version(unpack: Callable[[], object]) -> int | None:
+    """Python can learn this from the error alone. If its wording changes, nothing is repaired and the error stands."""
+    try:
+        unpack()
+    except RuntimeError as error:
+        if found := re.search(r"is at version \d+; expected version (\d+) instead", str(error)):
+            return int(found[1])
+    return None
+
+
+def to_stock(keys: Any) -> Any:
+    """The dispatch keys that lead past our autograd kernel to stock's, which serves "other" back ends too."""
+    return keys.remove(_C.DispatchKey.AutogradFunctionality).add(_C.DispatchKey.AutogradOther)

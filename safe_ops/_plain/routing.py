@@ -1,0 +1,50 @@
+"""What `patch()` and `convert` change in stock operators, beyond guarding what they save."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import internals
+from .in_place import unlock_hooked_view
+
+
+def _before_write(target: Tensor, *others: Any) -> tuple[Any, ...]:
+    unlock_hooked_view(target)
+    return target, *others
+
+
+def _before_batch_norm(
+    input: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *others: Any
+) -> tuple[Any, ...]:
+    """In eval, backward reads the running statistics, which a training call updates without bumping a version."""
+    if not training and mean is not None and variance is not None:
+        mean, variance = mean.clone(), variance.clone()
+    return input, weight, bias, mean, variance, training, *others
+
+
+def _kernel(operator: Any, prepare: Callable[..., Any], is_routing: Callable[[], bool]) -> Callable[..., Any]:
+    def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and is_routing() and internals.is_plain(args[0]):
+            args = prepare(*args)
+        # Python is handed a wrapped number as a plain one, which only the overload for scalars takes back.
+        is_number = operator is torch.ops.aten.add_.Tensor and not isinstance(args[1], Tensor)
+        overload = torch.ops.aten.add_.Scalar if is_number else operator
+        return overload.redispatch(internals.to_stock(keys), *args, **kwargs)
+
+    return kernel
+
+
+@functools.cache  # which also keeps the library, and with it the kernels, alive
+def install(is_routing: Callable[[], bool]) -> torch.library.Library:
+    aten = torch.ops.aten
+    writers = [aten.relu_, aten.leaky_relu_, aten.hardtanh_, aten.silu_, aten.hardswish_]
+    preparations: dict[Any, Callable[..., Any]] = {writer.default: _before_write for writer in writers}
+    preparations |= {aten.add_.Tensor: _before_write, aten.batch_norm.default: _before_batch_norm}
+    library = torch.library.Library("aten", "IMPL")
+    for operator, prepare in preparations.items():
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(operator, _kernel(operator, prepare, is_routing), key, with_keyset=True)
+    return library
