@@ -1,22 +1,84 @@
+"""Ships the C++ sources, and compiles them for the torch that the build can see, if it sees one.
+
+An isolated build sees none, and leaves the compiling to the first import: see docs/install.md.
+"""
+
+import importlib.util
+import shutil
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension
+from setuptools.command.build_py import build_py
 
-SOURCES = sorted(str(path) for path in Path("csrc").rglob("*.cpp") if "cuda" not in path.parts)
-OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
-# Contraction is off because a rebuilt tensor must have the bits of the first one.
-FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", *OPENMP]
 
-setup(
-    ext_modules=[
-        CppExtension(
-            "safe_ops._C",
-            SOURCES,
-            depends=[str(path) for path in Path("csrc").rglob("*.h")],
-            extra_compile_args=[*FLAGS, "-DAT_PER_OPERATOR_HEADERS"],
-        )
-    ],
-    cmdclass={"build_ext": BuildExtension},
-)
+def load_build_package() -> Any:
+    """safe_ops._build under another name: importing safe_ops itself would need torch and start a build."""
+    spec: Any = importlib.util.spec_from_file_location("safe_ops_build", Path("safe_ops/_build/__init__.py").resolve())
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+build = load_build_package()
+
+
+class ShipSources(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            shipped = Path(self.build_lib, "safe_ops", "csrc")
+            shutil.rmtree(shipped, ignore_errors=True)
+            shutil.copytree(build.CSRC, shipped)
+
+
+def put_off(what: str, error: Exception) -> None:
+    if build.mode() == "required":
+        sys.exit(f"safe_ops: cannot compile {what}: {error}")
+    print(f"safe_ops: leaving {what} to be compiled on first use: {error}", file=sys.stderr)
+
+
+def build_cuda(folder: Path) -> None:
+    cuda = importlib.import_module("safe_ops_build.cuda")
+    for library in folder.glob(cuda.PATTERN):
+        if library.name != cuda.file_name(cuda.architectures_of(library)):  # made from other sources
+            library.unlink()
+    architectures = cuda.wanted_architectures()
+    target = folder / cuda.file_name(architectures)
+    if architectures and not target.exists():
+        partial = target.with_suffix(".partial")
+        try:
+            subprocess.run(cuda.command(architectures, partial), check=True)
+            partial.replace(target)
+        except (build.BuildError, subprocess.CalledProcessError) as error:
+            put_off("the CUDA kernels", error)
+
+
+def compiled_parts() -> dict[str, Any]:
+    """What to add to the arguments of `setup`."""
+    if "build_ext" not in sys.argv and (build.mode() == "off" or not importlib.util.find_spec("torch")):
+        return {}
+    extension = importlib.import_module("safe_ops_build.extension")
+    try:
+        extension.check_tools()
+    except build.BuildError as error:
+        if "build_ext" in sys.argv:
+            sys.exit(f"safe_ops: {error}")
+        put_off("the C++ extension", error)
+        return {}
+    command: Any = importlib.import_module("safe_ops_build.command")
+
+    class BuildAll(command.StampedBuild):
+        def run(self) -> None:
+            for earlier in Path(self.build_lib, "safe_ops").glob("_C.*"):  # or a wheel would take them along
+                if earlier.name != extension.file_name():
+                    earlier.unlink()
+            super().run()
+            build_cuda(Path(self.get_ext_fullpath(extension.NAME)).parent)
+
+    return {"ext_modules": [command.describe()], "cmdclass": {"build_py": ShipSources, "build_ext": BuildAll}}
+
+
+setup(**{"cmdclass": {"build_py": ShipSources}, **compiled_parts()})
