@@ -1,6 +1,7 @@
 import hypothesis
 import pytest
 import torch
+from emulation import build as emulation
 from support import CPU, native
 
 import safe_ops
@@ -17,21 +18,38 @@ def _isolated():
     assert safe_ops._compat.top_hooks() is None
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline", "cuda"])
+@pytest.fixture(params=["avx512", "avx2", "baseline", *(f"emulated-{order}" for order in emulation.ORDERS), "cuda"])
 def device(request):
-    """Runs a test on each back end, and fails it if no native kernel ran."""
-    backends = native.cpu_backends()
+    """Runs a test on each back end, and fails it if no native kernel ran.
+
+    The emulated ones run the CUDA source on CPU tensors, with its threads in the order named.
+    """
+    backends, counter = native.cpu_backends(), native.kernel_calls
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
+        safe_ops.functional.relu(torch.ones(1, device="cuda"))  # or the self-check's calls would count as the test's
+    elif request.param.startswith("emulated"):
+        if request.node.callspec.params.get("threads", 1) > 1:
+            pytest.skip("the CUDA source does not use the CPU's threads")
+        emulator = emulation.load(request.param.removeprefix("emulated-"))
+        native.set_backend(CPU, emulator.safe_ops_backend())
+        counter = emulator.safe_ops_emulation_launches
     elif request.param in backends:
         native.set_backend(CPU, backends[request.param])
     else:
         pytest.skip(f"this processor cannot run {request.param}")
-    before = native.kernel_calls()
+    before = counter()
     yield torch.device("cuda", 0) if request.param == "cuda" else CPU
     native.set_backend(CPU, next(iter(backends.values())))
-    assert native.kernel_calls() > before, "no native kernel ran"
+    assert counter() > before, "no native kernel ran"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if isinstance(backend, str) and backend.startswith(("cuda", "emulated")):
+            item.add_marker(backend.partition("-")[0])
 
 
 @pytest.fixture(params=[1, 2], ids=["1thread", "2threads"])

@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-from .. import __version__
+from .. import __version__, _gpu, _loader
+from .._build import BuildError, cuda
 from .._loader import native
 
 
@@ -13,17 +14,47 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """This command takes no arguments."""
 
 
+def _cpu_kernels() -> str:
+    if not _loader.binary:
+        return "none"
+    return f"{native.backend_name(torch.device('cpu'))} (can run: {', '.join(native.cpu_backends())})"
+
+
+def _cuda_kernels() -> str:
+    if not _loader.binary:
+        return "none"
+    if not torch.version.cuda:
+        return "none: this torch has no CUDA"
+    if libraries := _gpu.libraries():
+        return "; ".join(f"{', '.join(cuda.architectures_of(path))} in {path.parent}" for path in libraries)
+    try:
+        return f"not built yet: {cuda.find_nvcc()} will compile them on a GPU's first use"
+    except BuildError as error:
+        return f"none: {error}"
+
+
+def _gpus() -> str:
+    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
+    return ", ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor})" for gpu in found) or "none"
+
+
+def _saved_tensors() -> str:
+    if native.can_watch:
+        return "copied only when overwritten"
+    return "copied when saved, and never recomputed" + (" (torch 2.13 lifts both limits)" if _loader.binary else "")
+
+
 def facts() -> dict[str, str]:
     return {
         "safe_ops": __version__,
         "torch": torch.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
-        "CPU kernels": f"{native.backend_name(torch.device('cpu'))} (can run: {', '.join(native.cpu_backends())})",
+        "extension": str(_loader.binary or f"none, so plain PyTorch does the work: {_loader.why_plain}"),
+        "CPU kernels": _cpu_kernels(),
         "threads": str(torch.get_num_threads()),
-        "CUDA kernels": "not built",
-        "saved tensors": "copied only when overwritten"
-        if native.can_watch
-        else "copied when saved, and never recomputed (torch 2.13 lifts both limits)",
+        "GPUs": _gpus(),
+        "CUDA kernels": _cuda_kernels(),
+        "saved tensors": _saved_tensors(),
     }
 
 

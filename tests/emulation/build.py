@@ -4,6 +4,8 @@ The library exports the functions of controls.h. Results are cached under build/
 keyed by the compiler, its flags and the sources.
 """
 
+import ctypes
+import functools
 import hashlib
 import os
 import shlex
@@ -42,6 +44,22 @@ def library(*, sanitize: bool = False) -> Path:
     sources = [CSRC / "cuda" / "backend.cu", HERE / "emulator.cpp"]
     flags = SANITIZED if sanitize else FAST
     return _build("libsafe_ops_emulated.so", sources, flags, ["-shared"])
+
+
+def load(order: str) -> ctypes.CDLL:
+    """The library in this process, set to one of ORDERS. `safe_ops_backend()` gives an address for `set_backend`."""
+    emulator = _loaded()
+    emulator.safe_ops_emulation_set_order(ORDERS[order])
+    return emulator
+
+
+@functools.cache
+def _loaded() -> ctypes.CDLL:
+    emulator = ctypes.CDLL(str(library()))
+    emulator.safe_ops_backend.restype = ctypes.c_void_p
+    emulator.safe_ops_emulation_launches.restype = ctypes.c_int64
+    emulator.safe_ops_emulation_set_block_limit.argtypes = [ctypes.c_int64]
+    return emulator
 
 
 def driver() -> Path:
