@@ -1,5 +1,6 @@
 """Every use of PyTorch's private Python interface."""
 
+import copy
 import functools
 import importlib
 from collections.abc import Callable
@@ -28,6 +29,33 @@ DATA_PARALLEL_THREADING = (importlib.import_module("torch.nn.parallel.parallel_a
 
 # The method by which DataParallel makes a shallow copy of a module.
 REPLICATE = "_replicate_for_data_parallel"
+
+# The attribute of a checkpoint's pack hook that leads to the user's hooks round the checkpoint.
+ENCLOSING_HOOKS = "_user_hooks"
+
+
+def never_compile(*functions: Callable[..., Any], nor_callees: bool) -> None:
+    """Where `torch.compile` would start a graph at one of these functions, it runs the function as it is."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    for function in functions:
+        strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def reconstruct(original: Any, reduced: Any) -> Any:
+    """The shallow copy that `copy.copy` makes from what `__reduce_ex__` returned."""
+    return copy._reconstruct(original, None, *reduced)  # type: ignore[attr-defined]
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compile` takes `torch.compiler.is_exporting()` to be true."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_tracing() -> bool:
+    """Whether TorchScript or fx is recording calls of modules. fx does so by replacing `Module.__call__`."""
+    return torch._C._is_tracing() or torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
 
 
 def top_hooks() -> Hooks | None:

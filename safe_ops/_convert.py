@@ -1,114 +1,33 @@
 """`convert()` and `revert()`."""
 
-import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+import pkgutil
+from typing import TypeVar
 
 import torch
-from torch.compiler import is_compiling
 
-from . import _compat, _fusion, _scope, nn
+from . import _compat, _forward, _fusion, nn
+from ._forward import converted_forward as converted_forward
 from ._parameters import Policy, check_policy
 from .nn import _leaf
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_NAMES = ("ReLU", "LeakyReLU", "ReLU6", "SiLU", "Hardswish", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d")
+_ACTIVATIONS = ("ReLU", "LeakyReLU", "ReLU6", "SiLU", "Hardswish")
+_NAMES = (*_ACTIVATIONS, "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
 SAFE_CLASS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in _NAMES}
 STOCK_CLASS = {safe: stock for stock, safe in SAFE_CLASS.items()}
 
 
-class _Bound:
-    """Stands in a module's `__dict__` for one of its methods, so that the module can keep its class.
-
-    It holds the module weakly: a cycle would keep the parameters in memory until a garbage collection.
-    """
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = weakref.ref(module)
-
-    @property
-    def __self__(self) -> torch.nn.Module:
-        module = self._module()
-        if module is None:
-            raise ReferenceError("this method of a converted model has outlived the model")
-        return module
+def _safe_class(module: torch.nn.Module) -> type | None:
+    if _fusion.class_name(module) == _fusion.TIMM_SYNC_BATCH_NORM_ACT:
+        return nn.TimmSyncBatchNormAct
+    return SAFE_CLASS.get(type(module))
 
 
-class Forward(_Bound):
-    """A module's `forward`, run in a scope. Pickles name this class and hold its constructor's arguments."""
-
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        recompute: bool,
-        parameters: Policy | None,
-        replaced: Callable[..., Any] | None,
-    ) -> None:
-        super().__init__(module)
-        self.settings = _scope.Settings(parameters, route=True, recompute=recompute)
-        self.replaced = replaced  # a `forward` that was on the instance already
-        self._fused = None if replaced else _fusion.fused_forward(module)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return self.__wrapped__(*args, **kwargs)
-        outer = _scope.current()
-        if outer and (outer == self.settings or outer == self.settings.within(outer)):
-            return self._run(args, kwargs)
-        with _scope.Scope(self.settings):
-            return self._run(args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._fused:
-            return self._fused(self.__self__, *args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
-
-    # Signatures, source and TorchScript all see the original through these two.
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        module = self.__self__
-        return self.replaced or type(module).forward.__get__(module)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_module", "replaced", "__deepcopy__"):
-            raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Forward, (self.__self__, self.settings.recompute, self.settings.parameters, self.replaced)
-
-
-class Replicate(_Bound):
-    """Gives each of DataParallel's replicas a `forward` of its own, in place of the original module's."""
-
-    def __call__(self) -> torch.nn.Module:
-        module = self.__self__
-        replica = getattr(type(module), _compat.REPLICATE)(module)
-        if forward := converted_forward(module):
-            _wrap(replica, bool(forward.settings.recompute), forward.settings.parameters)
-        return replica
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Replicate, (self.__self__,)
-
-
-def converted_forward(module: torch.nn.Module) -> Forward | None:
-    forward = module.__dict__.get("forward")
-    return forward if isinstance(forward, Forward) else None
-
-
-def _wrap(module: torch.nn.Module, recompute: bool, parameters: Policy | None) -> None:
-    _unwrap(module)
-    module.__dict__["forward"] = Forward(module, recompute, parameters, module.__dict__.get("forward"))
-    module.__dict__[_compat.REPLICATE] = Replicate(module)
-
-
-def _unwrap(module: torch.nn.Module) -> None:
-    if forward := converted_forward(module):
-        del module.__dict__["forward"], module.__dict__[_compat.REPLICATE]
-        if forward.replaced:
-            module.__dict__["forward"] = forward.replaced
+def _stock_class(module: torch.nn.Module) -> type | None:
+    if type(module) is nn.TimmSyncBatchNormAct:
+        return pkgutil.resolve_name(_fusion.TIMM_SYNC_BATCH_NORM_ACT)
+    return STOCK_CLASS.get(type(module))
 
 
 def check_model(model: object) -> None:
@@ -127,23 +46,21 @@ def convert(model: Model, *, recompute: bool = True, parameters: Policy | None =
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module cannot be converted; run it under safe_ops.patch()")
     seen: set[tuple[int, bool]] = set()
-
-    def visit(module: torch.nn.Module, enclosed: bool) -> None:
+    pending: list[tuple[torch.nn.Module, bool]] = [(model, False)]  # each with whether a `forward` encloses it
+    while pending:
+        module, enclosed = pending.pop()
         if (id(module), enclosed) in seen or isinstance(module, torch.jit.ScriptModule):
-            return
+            continue
         seen.add((id(module), enclosed))
-        if module is not model and type(module) in SAFE_CLASS:
-            module.__class__ = SAFE_CLASS[type(module)]
+        if module is not model and (safe := _safe_class(module)):
+            module.__class__ = safe
             _leaf.mark_as_leaf(module)
         children = list(module.children())
         callable_ = _compat.has_forward(module)
         # Every block gets a scope, since blocks are also called directly, and replayed by checkpoints.
         if callable_ and (children or not enclosed or _fusion.fused_forward(module)):
-            _wrap(module, bool(recompute), parameters)
-        for child in children:
-            visit(child, enclosed or callable_)
-
-    visit(model, False)
+            _forward.wrap(module, bool(recompute), parameters)
+        pending += [(child, enclosed or callable_) for child in children]
     return model
 
 
@@ -151,11 +68,12 @@ def revert(model: Model) -> Model:
     """Turns a model back into plain PyTorch, in place, and returns it.
 
     Modules from `safe_ops.nn` become torch's too, except `Add` and `BatchNormAct`, which torch lacks.
+    Torch's SyncBatchNorm trains on GPUs only.
     """
     check_model(model)
     for module in model.modules():
-        _unwrap(module)
-        if type(module) in STOCK_CLASS:
-            module.__class__ = STOCK_CLASS[type(module)]
+        _forward.unwrap(module)
+        if stock := _stock_class(module):
+            module.__class__ = stock
             _leaf.unmark(module)
     return model

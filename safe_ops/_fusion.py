@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _fused, _ops, nn
+from . import _compat, _fused, _ops, nn
 from ._compat import is_observed
 from ._fused import Activation
 from .nn._batchnorm import SafeBatchNorm
 
-NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 _ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
     nn.ReLU: lambda module: ("relu", 0.0, 0.0),
@@ -54,6 +54,11 @@ def _sequential(module: Any, input: Any) -> Any:
     return input
 
 
+# A Sequential with a graph break in it is run as it is, and its layers are compiled one by one.
+_compat.never_compile(_sequential, nor_callees=False)
+_compat.never_compile(fused_pair, nor_callees=True)
+
+
 def _timm_batch_norm_act(module: Any, x: Any) -> Any:
     if type(x) is not Tensor or x.dim() != 4 or not (activation := timm_activation(module)):
         return type(module).forward(module, x)
@@ -61,6 +66,12 @@ def _timm_batch_norm_act(module: Any, x: Any) -> Any:
     return _fused.batch_norm_act(
         x, mean, variance, module.weight, module.bias, training, momentum, module.eps, None, activation, False
     )
+
+
+def _timm_sync_batch_norm_act(module: Any, x: Any) -> Any:
+    if type(x) is not Tensor or not (activation := timm_activation(module)):
+        return type(module).forward(module, x)
+    return module._normalize(x, None, activation, False)
 
 
 def _frozen_batch_norm(module: Any, x: Any) -> Any:
@@ -74,8 +85,13 @@ def _frozen_batch_norm(module: Any, x: Any) -> Any:
 
 
 TIMM_BATCH_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
+TIMM_SYNC_BATCH_NORM_ACT = "timm.layers.norm_act.SyncBatchNormAct"
 FROZEN_BATCH_NORM = "torchvision.ops.misc.FrozenBatchNorm2d"
-_BY_NAME = {TIMM_BATCH_NORM_ACT: _timm_batch_norm_act, FROZEN_BATCH_NORM: _frozen_batch_norm}
+_BY_NAME = {
+    TIMM_BATCH_NORM_ACT: _timm_batch_norm_act,
+    FROZEN_BATCH_NORM: _frozen_batch_norm,
+    "safe_ops.nn.TimmSyncBatchNormAct": _timm_sync_batch_norm_act,
+}
 
 
 def class_name(module: torch.nn.Module) -> str:

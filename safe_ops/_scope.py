@@ -78,7 +78,10 @@ class _Delegate:
         self.hooks = hooks
 
     def __getattr__(self, name: str) -> Any:  # checkpointing knows its hooks by their attributes
-        return getattr(self.hooks[0], name)
+        value = getattr(self.hooks[0], name)
+        # Selective checkpointing warns of a user's hooks that it bypasses. It checks versions itself.
+        ours = name == _compat.ENCLOSING_HOOKS and value and native.settings_of(value[0]) is not None
+        return None if ours else value
 
     def __call__(self, tensor: Tensor) -> object:
         loan = native.Loan()
@@ -179,6 +182,11 @@ class _Shims:
                 for place, original in self._originals.items():
                     setattr(*place, original)
 
+
+_compat.never_compile(Scope.__init__, Scope.__enter__, Scope.__exit__, current, Settings.within, nor_callees=True)
+_compat.never_compile(_push_hooks, _disable_hooks, _enable_hooks, nor_callees=True)
+_compat.never_compile(_Delegate.__call__, _Delegate.__getattr__, nor_callees=True)
+_compat.never_compile(_Delegate.unpack, nor_callees=False)  # a checkpoint's replay may be compiled
 
 _shims = _Shims(
     {

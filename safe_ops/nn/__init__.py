@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from .. import functional
+from . import _submodules
 from ._activation import Add, Hardswish, LeakyReLU, ReLU, ReLU6, SiLU
 from ._batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, BatchNormAct
+from ._sync import SyncBatchNorm, SyncBatchNormAct, TimmSyncBatchNormAct  # noqa: F401
 
 __all__ = [
     "Add",
@@ -20,18 +22,16 @@ __all__ = [
     "ReLU",
     "ReLU6",
     "SiLU",
+    "SyncBatchNorm",
 ]
 
 # Pickles record this name, so the files behind it are free to move.
-for _name in __all__:
+for _name in [*__all__, "SyncBatchNormAct", "TimmSyncBatchNormAct"]:
     globals()[_name].__module__ = __name__
 
 __all__ += [name for name in dir(torch.nn) if not name.startswith("_") and name not in __all__]
 
-# `import safe_ops.nn.init as init` and its like look in sys.modules, never at __getattr__.
-for _name, _module in list(sys.modules.items()):
-    if _name.startswith("torch.nn.") and not _name.startswith("torch.nn._"):
-        sys.modules[__name__ + _name.removeprefix("torch.nn")] = _module
+_submodules.install()
 sys.modules[f"{__name__}.functional"] = functional
 
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _ops, functional
+from .. import _fused, functional
 from ._leaf import Leaf
 
 
@@ -27,7 +27,7 @@ class ReLU6(torch.nn.ReLU6, Leaf):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            result = _ops.activate(input, "hardtanh", self.min_val, self.max_val, self.inplace)
+            result = _fused.try_activate(input, "hardtanh", self.min_val, self.max_val, self.inplace)
             if result is not None:
                 return result
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
@@ -58,9 +58,11 @@ class Add(Leaf):
         self.alpha = alpha
 
     def forward(self, input: Tensor, other: Tensor) -> Tensor:
-        if self.inplace:
-            return functional.add_(input, other, self.alpha)
-        return torch.add(input, other, alpha=self.alpha)
+        if not self.inplace:
+            return torch.add(input, other, alpha=self.alpha)
+        if torch.jit.is_scripting():  # where an int would not pass for the function's float
+            return input.add_(other, alpha=self.alpha)
+        return functional.add_(input, other, self.alpha)
 
     def extra_repr(self) -> str:
         return f"inplace={self.inplace}, alpha={self.alpha}"

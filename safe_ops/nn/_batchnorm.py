@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .. import _fused
 from .._compat import BatchNormBase
@@ -55,7 +56,24 @@ class BatchNorm3d(torch.nn.BatchNorm3d, SafeBatchNorm):
     """`torch.nn.BatchNorm3d`, unharmed by a later write to its input, output, weight or buffers."""
 
 
-class BatchNormAct(SafeBatchNorm):
+class Activated(torch.nn.Module):
+    """A BatchNorm with an activation inside, which other libraries' converters would lose without a word."""
+
+    def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        # Torch's and timm's swap every BatchNorm for a plain one. This call is their only contact with the old one.
+        if is_compiling():
+            return super().named_children()
+        caller = sys._getframe(1)
+        library = caller.f_globals.get("__name__", "").partition(".")[0]
+        if caller.f_code.co_name == "convert_sync_batchnorm" and library in ("torch", "timm"):
+            raise TypeError(
+                f"{library}'s convert_sync_batchnorm would drop the activation of a {type(self).__name__}; "
+                "use safe_ops.nn.SyncBatchNorm.convert_sync_batchnorm"
+            )
+        return super().named_children()
+
+
+class BatchNormAct(SafeBatchNorm, Activated):
     """`activation(batch_norm(input) + residual)`, fused, for input of any rank from 2 up.
 
     It takes the arguments of `torch.nn.BatchNorm2d` and has its `state_dict`. The keywords `activation`,
@@ -88,12 +106,3 @@ class BatchNormAct(SafeBatchNorm):
         slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
         inplace = ", inplace=True" if self.inplace else ""
         return f"{super().extra_repr()}, activation={self.activation!r}{slope}{inplace}"
-
-    def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        # Torch's converter swaps every BatchNorm for a plain one. This call is its only contact with the old one.
-        if sys._getframe(1).f_code is torch.nn.SyncBatchNorm.convert_sync_batchnorm.__code__:
-            raise TypeError(
-                "torch's convert_sync_batchnorm would drop the activation of a BatchNormAct; "
-                "use safe_ops.nn.SyncBatchNorm.convert_sync_batchnorm"
-            )
-        return super().named_children()
