@@ -36,8 +36,12 @@ bool register_in_front(Register add_kernels) {
   return true;
 }
 
+const Tensor& first_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  return (stack.end() - op.schema().arguments().size())->toTensor();
+}
+
 void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  const Tensor self = (stack->end() - op.schema().arguments().size())->toTensor();
+  const Tensor self = first_argument(op, *stack);
   if (!is_plain(self) || self.is_inference()) return op.redispatchBoxed(to_stock(keys), stack);
   const c10::Storage storage = self.storage();
   const uint32_t before = self._version();
@@ -45,9 +49,9 @@ void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Sta
   saved::excuse(storage.unsafeGetStorageImpl(), before, self._version());
 }
 
-// A lazy clone needs the storage's callback for itself.
-void lazy_clone(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (const Tensor& self = stack->back().toTensor(); is_plain(self)) saved::release_callback(self);
+// A resize or a set_ may move the memory without calling back, and a lazy clone needs the callback for itself.
+void take_over(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (const Tensor& self = first_argument(op, *stack); is_plain(self)) saved::release_callback(self);
   op.redispatchBoxed(to_stock(keys), stack);
 }
 
@@ -116,11 +120,13 @@ Tensor batch_norm(DispatchKeySet keys, const Tensor& input, Optional weight, Opt
 void intercept_reshapes() {
   [[maybe_unused]] static const bool done = register_in_front([](torch::Library& m) {
     for (const char* name :
-         {"as_strided_", "resize_", "resize_as_", "set_", "set_.source_Storage", "set_.source_Storage_storage_offset",
-          "set_.source_Tensor", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
+         {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
       m.impl(name, torch::CppFunction::makeFromBoxedFunction<&reshape>());
     }
-    m.impl("_lazy_clone", torch::CppFunction::makeFromBoxedFunction<&lazy_clone>());
+    for (const char* name : {"_lazy_clone", "resize_", "resize_as_", "set_", "set_.source_Storage",
+                             "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
+      m.impl(name, torch::CppFunction::makeFromBoxedFunction<&take_over>());
+    }
   });
 }
 

@@ -58,6 +58,31 @@ Tensor copy_bytes(const c10::StorageImpl& storage, int64_t begin, int64_t end) {
 
 }  // namespace
 
+// Resizing a storage swaps its memory without calling back, and one that is freed and then refilled often gets its
+// old address again. It has to allocate in between, so a watched storage's allocator is wrapped in this.
+class Tripwire final : public c10::Allocator {
+ public:
+  // They are never freed, because a storage may hand its allocator on to another.
+  static c10::Allocator* around(c10::Allocator* inner) {
+    static auto* made = new std::unordered_map<c10::Allocator*, Tripwire>;
+    return dynamic_cast<Tripwire*>(inner) ? inner : &made->try_emplace(inner, inner).first->second;
+  }
+
+  static c10::Allocator* inside(c10::Allocator* allocator) {
+    const auto* tripwire = dynamic_cast<Tripwire*>(allocator);
+    return tripwire ? tripwire->inner_ : allocator;
+  }
+
+  explicit Tripwire(c10::Allocator* inner) : inner_(inner) {}
+  c10::DataPtr allocate(size_t bytes) override;
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override { return inner_->is_simple_data_ptr(data); }
+  c10::DeleterFnPtr raw_deleter() const override { return inner_->raw_deleter(); }
+  void copy_data(void* to, const void* from, size_t bytes) const override { inner_->copy_data(to, from, bytes); }
+
+ private:
+  c10::Allocator* inner_;
+};
+
 // What is known of one storage, for as long as a Watch or a Seal refers to it.
 struct Cell {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
@@ -85,8 +110,7 @@ struct Cell {
 
   c10::StorageImpl& target() const { return *storage._unsafe_get_target(); }
 
-  // Some resizes swap the memory without calling back.
-  bool unmoved() const { return target().data() == address && target().nbytes() == size; }
+  bool unmoved() const { return target()._mutable_data_ptr_no_checks().get() == address && target().nbytes() == size; }
 
   // No write can have passed unseen since the callback was installed.
   bool alert() const { return installed && Materializer::taken(target()) && unmoved(); }
@@ -96,6 +120,7 @@ struct Cell {
     uninstall();
     if (Materializer::taken(target())) return false;
     Materializer::set(target(), &before_write);
+    if (target().resizable()) target().set_allocator(Tripwire::around(target().allocator()));
     address = target().data(), size = target().nbytes();
     return installed = true;
   }
@@ -112,6 +137,7 @@ struct Cell {
     for (Watch* watch : armed) watch->slot_ = -1;
     armed.clear();
     note.reset();
+    if (installed) target().set_allocator(Tripwire::inside(target().allocator()));
     installed = false;
   }
 
@@ -165,6 +191,16 @@ struct Cell {
     cell->disarm();
   }
 };
+
+c10::DataPtr Tripwire::allocate(size_t bytes) {
+  {
+    const Lock held = lock();
+    for (auto& [storage, cell] : Cell::all()) {
+      if (cell.installed && !cell.unmoved()) cell.uninstall();
+    }
+  }
+  return inner_->allocate(bytes);
+}
 
 Tensor alias_of(const Tensor& tensor) {
   if (!is_plain(tensor)) return tensor.tensor_data();
