@@ -1,6 +1,7 @@
 """What `convert` puts in a module's `__dict__`, so that the module runs in a scope and yet keeps its class."""
 
 import copy
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,7 +25,7 @@ class _Bound:
         self._module = weakref.ref(module)
 
     @property
-    def __self__(self) -> torch.nn.Module:
+    def _owner(self) -> torch.nn.Module:
         module = self._module()
         if module is None:
             raise ReferenceError(
@@ -33,7 +34,7 @@ class _Bound:
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.__self__,)
+        return type(self), (self._owner,)
 
 
 class Forward(_Bound):
@@ -61,7 +62,7 @@ class Forward(_Bound):
 
     def _plan(self) -> tuple[Callable[..., Any], bool]:
         """What to call, and whether to open a scope first."""
-        outer, module = _scope.current(), self.__self__
+        outer, module = _scope.current(), self._owner
         needs_scope = not outer or (outer != self.settings and outer != self.settings.within(outer))
         fused = None if self.replaced or _compat.is_tracing() else _fusion.fused_forward(module)
         return MethodType(fused, module) if fused else self.__wrapped__, needs_scope
@@ -69,11 +70,12 @@ class Forward(_Bound):
     # Signatures, source and TorchScript all see the original through these three.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return Forward if self.replaced else MethodType
+        kind = self.replaced.__class__ if self.replaced else MethodType
+        return kind if kind in (MethodType, functools.partial) else Forward
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        module = self.__self__
+        module = self._owner
         return self.replaced or type(module).forward.__get__(module)
 
     def __getattr__(self, name: str) -> Any:
@@ -82,7 +84,7 @@ class Forward(_Bound):
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (self.__self__, self.settings.recompute, self.settings.parameters, self.replaced)
+        return restore, (self._owner, self.settings.recompute, self.settings.parameters, self.replaced)
 
 
 # `torch.compile` keeps a few graphs for each function that it starts at. It must start at a model's own `forward`,
@@ -95,7 +97,7 @@ class _Replicate(_Bound):
     """Gives each of DataParallel's replicas a `forward` of its own, in place of the original module's."""
 
     def __call__(self) -> torch.nn.Module:
-        module = self.__self__
+        module = self._owner
         return _rebind(getattr(type(module), _compat.REPLICATE)(module))
 
 
@@ -103,14 +105,16 @@ class _Reduce(_Bound):
     """Does likewise for `copy.copy`, and leaves `restore` as all that a pickle has to name."""
 
     def __call__(self, protocol: int) -> Any:
-        module = self.__self__
+        module = self._owner
         reduced: Any = type(module).__reduce_ex__(module, protocol)
         if sys._getframe(1).f_code is copy.copy.__code__:
             return _rebind, (_compat.reconstruct(module, reduced),)
         make, arguments, *rest = reduced
-        if not rest and (forward := converted_forward(module)):
-            # An fx module passes its attributes as an argument, before there is a module for `forward` to refer to.
-            return make, tuple(_without(value, *_HELPERS, "forward") for value in arguments), {"forward": forward}
+        # An fx module passes its attributes as an argument, before there is a module for `forward` to refer to.
+        arguments = tuple(_without(value, *_HELPERS, "forward") for value in arguments)
+        takes_attributes = type(module).__setstate__ is torch.nn.Module.__setstate__
+        if not rest and takes_attributes and (forward := converted_forward(module)):
+            rest = [{"forward": forward}]
         return make, arguments, *(_without(value, *_HELPERS) for value in rest)
 
 

@@ -55,6 +55,12 @@ def test_a_model_of_torchs_own_class_is_compiled(make, in_place):
     assert_agree(run(safe_ops.convert(randomized(make()))), run(randomized(make())))
 
 
+def test_a_model_converted_after_it_was_compiled():
+    model = safe_ops.convert(compiled(build("stock")))
+    assert_agree(step(model, images())["input.grad"], step(build("stock"), images())["input.grad"])
+    assert_agree(copy.deepcopy(model)(images()), model(images()))
+
+
 def test_a_model_inside_a_compiled_function():
     model = build("converted").eval()
     expected = step(build("stock").eval(), images())

@@ -372,6 +372,13 @@ def test_a_discriminator_called_twice_under_ddp(way, training):
 
 
 @in_both
+def test_compiled_ddp():
+    stock, model = build("stock"), build("converted")
+    call = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    assert_agree(train(model, call), train(stock, DistributedDataParallel(stock)))
+
+
+@in_both
 def test_ddp_pickles_a_converted_model():
     buffer = io.BytesIO()
     torch.save(DistributedDataParallel(synchronize(build("converted"))), buffer)

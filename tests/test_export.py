@@ -1,9 +1,11 @@
 """torch.export, ONNX, TorchScript, fx and quantization."""
 
 import copy
+import functools
 import io
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -65,6 +67,22 @@ def test_export_gives_stocks_training_graph(way, strict):
         actual = torch.export.export(build(way), (images(),), **options)
     assert operators(actual) == operators(expected)
     assert_agree(step(actual.module(), images(7)), step(build("stock"), images(7)))
+
+
+def doubled(module, x):
+    return 2 * type(module).forward(module, x)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, types.MethodType, lambda function, m: lambda x: function(m, x)])
+def test_a_forward_replaced_on_the_instance_is_exported_and_compiled(bind):
+    stock, model = build("stock").eval(), build("stock").eval()
+    model.forward = bind(doubled, model)
+    safe_ops.convert(model)
+    for call in (
+        torch.export.export(model, (images(),)).module(),
+        torch.compile(model, backend="eager", fullgraph=True),
+    ):
+        assert_agree(call(images()), 2 * stock(images()))
 
 
 def test_exported_modules_can_be_unflattened():
