@@ -1,0 +1,91 @@
+"""Converted models against stock."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import safe_ops
+from safe_ops import _measure
+from safe_ops._bench import models
+from safe_ops._bench.race import OURS, STOCK
+
+CPU, IMAGES = torch.device("cpu"), (16, 3, 224, 224)
+# The most time and peak memory that a training step may take, as shares of stock's.
+TARGETS = {
+    "resnet50": (0.97, 0.60),
+    "mobilenet_v2": (0.80, 0.40),
+    "efficientnet_b0": (0.92, 0.45),
+    "densenet121": (0.92, 0.55),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_training(time_against_stock, report, name):
+    race = models.Race(name, IMAGES, CPU, torch.float32, "contiguous", peers=[])
+    report(f"{name}: step time", time_against_stock(race.steps)[OURS], f"at most {TARGETS[name][0]}")
+    report(f"{name}: peak memory", race.peaks[OURS] / race.peaks[STOCK], f"at most {TARGETS[name][1]}")
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("name", TARGETS)
+def test_inference(time_against_stock, report, name, batch):
+    race = models.Race(name, (batch, *IMAGES[1:]), CPU, torch.float32, "contiguous", peers=[], training=False)
+    report(f"inference at batch {batch}: time", time_against_stock(race.steps)[OURS], "at most 1")
+
+
+@pytest.mark.parametrize(("name", "target"), [("resnet50", 0.85), ("mobilenet_v2", 0.45)])
+def test_patch_alone(report, name, target):
+    step = _measure.training_step(models.load(name), torch.randn(IMAGES))
+    step()
+    stock = _measure.peak_memory(step, CPU)
+    with safe_ops.patch():
+        report(f"{name} under patch(): peak memory", _measure.peak_memory(step, CPU) / stock, f"at most {target}")
+
+
+RESIDENT = """
+import re, sys, torch, safe_ops
+from safe_ops._bench import models
+def status(field):
+    return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+model = models.load(sys.argv[1])
+model = safe_ops.convert(model) if sys.argv[2] == "converted" else model
+model(torch.randn(2, 3, 32, 32)).sum().backward()
+before = status("VmRSS")
+for _ in range(2):
+    model(torch.randn(16, 3, 224, 224)).square().mean().backward()
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("name", TARGETS)
+def test_resident_memory(report, name):
+    ours, stock = (
+        int(subprocess.check_output([sys.executable, "-c", RESIDENT, name, kind])) for kind in ("converted", "stock")
+    )
+    report(f"{name}: growth of resident memory, default allocator", ours / stock, "none")
+
+
+def test_ten_times_the_layers(time_against_stock, report):
+    block = models.load("resnet18").layer1[0]
+    x = torch.randn(4, 64, 14, 14)
+
+    def step(depth):
+        return _measure.training_step(safe_ops.convert(torch.nn.Sequential(*map(copy.deepcopy, [block] * depth))), x)
+
+    shares = time_against_stock({OURS: step(200), STOCK: step(20)})
+    report("200 residual blocks against 20: time for each", shares[OURS] / 10, "1")
+
+
+def test_ten_times_the_elements(time_against_stock, report):
+    layer = safe_ops.nn.BatchNormAct(64)
+
+    def step(batch):
+        x = torch.randn(batch, 64, 112, 112, requires_grad=True)
+        return lambda: torch.autograd.grad(layer(x), x, x.detach())
+
+    shares = time_against_stock({OURS: step(160), STOCK: step(16)})
+    report("514 MB of BatchNorm + ReLU against 51 MB: time for each byte", shares[OURS] / 10, "1")
