@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from emulation import build
 
+from safe_ops._build import cuda
+
 DTYPES = ["float32", "float64", "bfloat16", "float16"]
-CUDA = build.CSRC / "cuda"
 
 
 def run(*command):
@@ -76,20 +77,12 @@ class Compiled:
 
 @pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
 def compiled(request, tmp_path_factory):
-    nvcc = shutil.which("nvcc")
-    if nvcc is None:
+    if shutil.which("nvcc") is None:
         pytest.skip("nvcc is not on PATH")
     folder = tmp_path_factory.mktemp("nvcc")
     library = folder / "libsafe_ops_cuda.so"
-    report = run(
-        nvcc,
-        *["-std=c++17", "-O3", "-fmad=false", "-shared"],
-        f"-gencode=arch=compute_{request.param},code=sm_{request.param}",
-        "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off",
-        f"-Xlinker=--version-script={CUDA / 'exports.map'}",
-        *["-Werror=all-warnings", "-Xptxas=-v", "--keep", f"--keep-dir={folder}"],
-        *[CUDA / "backend.cu", "-o", library],
-    )
+    inspection = ["-Werror=all-warnings", "-Xptxas=-v", "--keep", f"--keep-dir={folder}"]
+    report = run(*cuda.command([f"sm_{request.param}"], library), *inspection)
     return Compiled(library, report, (folder / "backend.ptx").read_text())
 
 

@@ -72,6 +72,15 @@ def test_second_derivatives_against_finite_differences():
     assert gradgradcheck(lambda x: program(x, torch.tanh, SAVERS["input"], F.relu_, False), leaf(3, 4))
 
 
+@pytest.mark.parametrize("reshape", [torch.Tensor.t_, lambda y: y.unsqueeze_(0)], ids=["t_", "unsqueeze_"])
+def test_a_spared_input_keeps_the_shape_it_was_saved_with(reshape):
+    x = leaf(3, 3)
+    y = x.clone()
+    z = y.sin()
+    (z.sum() + reshape(F.relu_(y)).sum()).backward()
+    torch.testing.assert_close(x.grad, x.detach().cos() + (x > 0))
+
+
 def test_an_earlier_stock_write_is_not_hidden():
     y = leaf(5).clone()
     z = y * y

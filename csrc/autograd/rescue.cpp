@@ -3,7 +3,9 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "../saved/kept.h"
 
@@ -47,6 +49,19 @@ const std::vector<std::pair<Node*, size_t>>& stale_on(const c10::StorageImpl* st
   return stale[storage];
 }
 
+class Repair;
+
+// The repairs that exist, which must hear of changes of shape.
+struct Registry {
+  std::mutex mutex;
+  std::unordered_set<Repair*> repairs;
+};
+
+Registry& registry() {
+  static auto* instance = new Registry;
+  return *instance;
+}
+
 // Runs before the writer's node, and so before every node that was recorded earlier.
 class Repair final : public torch::autograd::FunctionPreHook {
  public:
@@ -55,7 +70,21 @@ class Repair final : public torch::autograd::FunctionPreHook {
         storage_(root.storage().getWeakStorageImpl()),
         offset_(root.storage_offset()),
         old_(std::move(old)),
-        version_(version) {}
+        version_(version) {
+    const std::lock_guard<std::mutex> lock(registry().mutex);
+    registry().repairs.insert(this);
+  }
+
+  ~Repair() override {
+    const std::lock_guard<std::mutex> lock(registry().mutex);
+    registry().repairs.erase(this);
+  }
+
+  // Call with the registry locked.
+  void remember_geometry(const Tensor& tensor) {
+    if (tensor.storage().unsafeGetStorageImpl() != storage_._unsafe_get_target()) return;
+    reshaped_.try_emplace(tensor.unsafeGetTensorImpl(), WeakImpl(tensor.getIntrusivePtr()), at::TensorGeometry(tensor));
+  }
 
   variable_list operator()(const variable_list& gradients) override {
     if (!old_.defined() || !torch::autograd::get_current_graph_task_nodes_in_graph()) return gradients;
@@ -68,14 +97,25 @@ class Repair final : public torch::autograd::FunctionPreHook {
   }
 
  private:
+  using WeakImpl = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  // A saved input is the user's own tensor, so it follows a later t_() or unsqueeze_().
+  at::TensorGeometry geometry_at_write(const Tensor& tensor) const {
+    const std::lock_guard<std::mutex> lock(registry().mutex);
+    const auto found = reshaped_.find(tensor.unsafeGetTensorImpl());
+    return found == reshaped_.end() ? at::TensorGeometry(tensor) : found->second.second;
+  }
+
   void repair(SavedVariable& saved) const {
     Tensor& data = compat::saved_data(saved);
     // What was saved at an earlier version has met another write, whose old values are not ours to give.
     if (!data.defined() || compat::saved_version(saved) != version_) return;
     if (data.storage().unsafeGetStorageImpl() != storage_._unsafe_get_target() || data.dtype() != old_.dtype()) return;
-    int64_t last = data.storage_offset() - offset_;
-    for (int64_t d = 0; d < data.dim(); ++d) last += (data.size(d) - 1) * data.stride(d);
-    if (data.storage_offset() < offset_ || last >= old_.numel()) return;
+    const at::TensorGeometry geometry = geometry_at_write(data);
+    const int64_t first = geometry.storage_offset() - offset_;
+    int64_t last = first;
+    for (int64_t d = 0; d < geometry.dim(); ++d) last += (geometry.size(d) - 1) * geometry.stride(d);
+    if (first < 0 || last >= old_.numel()) return;
 
     // A saved input carries its history, which double backward needs as it was before the write.
     const bool has_history = data.requires_grad();
@@ -85,15 +125,16 @@ class Repair final : public torch::autograd::FunctionPreHook {
         view && view->has_bw_view() && view->get_creation_meta() == torch::autograd::CreationMeta::NO_GRAD_MODE;
     const at::AutoGradMode mode(has_history && !cut_off);
     const Tensor source = at::GradMode::is_enabled() ? old_ : saved::alias_of(old_);
-    data = source.as_strided(data.sizes(), data.strides(), data.storage_offset() - offset_);
+    data = source.as_strided(geometry.sizes(), geometry.strides(), first);
     compat::saved_version(saved) = data._version();
   }
 
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> root_;
+  WeakImpl root_;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   int64_t offset_;
   Tensor old_;
   uint32_t version_;
+  std::unordered_map<const c10::TensorImpl*, std::pair<WeakImpl, at::TensorGeometry>> reshaped_;
 };
 
 }  // namespace
@@ -105,6 +146,11 @@ Rescue::Rescue(const Tensor& target) {
   if (!is_plain(root) || !root.is_non_overlapping_and_dense()) return;
   version_ = root._version();
   old_ = root.clone();
+}
+
+void Rescue::before_reshape(const Tensor& tensor) {
+  const std::lock_guard<std::mutex> lock(registry().mutex);
+  for (Repair* repair : registry().repairs) repair->remember_geometry(tensor);
 }
 
 void Rescue::attach(const Tensor& target) {

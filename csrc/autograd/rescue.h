@@ -18,6 +18,9 @@ class Rescue {
   // Call once the write is in the history of `target`.
   void attach(const at::Tensor& target);
 
+  // Call before any tensor changes its shape in place.
+  static void before_reshape(const at::Tensor& tensor);
+
  private:
   at::Tensor old_;
   uint32_t version_ = 0;

@@ -43,15 +43,18 @@ const Tensor& first_argument(const c10::OperatorHandle& op, const torch::jit::St
 void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   const Tensor self = first_argument(op, *stack);
   if (!is_plain(self) || self.is_inference()) return op.redispatchBoxed(to_stock(keys), stack);
-  const c10::Storage storage = self.storage();
+  autograd::Rescue::before_reshape(self);
   const uint32_t before = self._version();
   op.redispatchBoxed(to_stock(keys), stack);
-  saved::excuse(storage.unsafeGetStorageImpl(), before, self._version());
+  saved::excuse(self.storage().unsafeGetStorageImpl(), before, self._version());
 }
 
 // A resize or a set_ may move the memory without calling back, and a lazy clone needs the callback for itself.
 void take_over(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
-  if (const Tensor& self = first_argument(op, *stack); is_plain(self)) saved::release_callback(self);
+  if (const Tensor& self = first_argument(op, *stack); is_plain(self)) {
+    autograd::Rescue::before_reshape(self);
+    saved::release_callback(self);
+  }
   op.redispatchBoxed(to_stock(keys), stack);
 }
 
@@ -104,15 +107,20 @@ using Optional = const std::optional<Tensor>&;
 
 Tensor batch_norm(DispatchKeySet keys, const Tensor& input, Optional weight, Optional bias, Optional running_mean,
                   Optional running_var, bool training, double momentum, double eps, bool cudnn) {
+  std::optional<Tensor> mean = running_mean, variance = running_var;
   if (routing()) {
     const auto given = [](Optional tensor) { return tensor.value_or(Tensor()); };
     Tensor result = ops::batch_norm(
-        input, {given(running_mean), given(running_var), given(weight), given(bias), training, momentum, eps},
-        Write::None);
+        input, {given(mean), given(variance), given(weight), given(bias), training, momentum, eps}, Write::None);
     if (result.defined()) return result;
+    // Stock saves the running statistics, and a later training call updates them with no version bump.
+    for (auto* statistic : {&mean, &variance}) {
+      const bool saved = !training && autograd::records(input, given(weight)) && given(*statistic).defined();
+      if (saved && is_plain(**statistic) && !(*statistic)->requires_grad()) *statistic = (*statistic)->clone();
+    }
   }
-  return at::_ops::batch_norm::redispatch(to_stock(keys), input, weight, bias, running_mean, running_var, training,
-                                          momentum, eps, cudnn);
+  return at::_ops::batch_norm::redispatch(to_stock(keys), input, weight, bias, mean, variance, training, momentum, eps,
+                                          cudnn);
 }
 
 }  // namespace

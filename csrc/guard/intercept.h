@@ -6,7 +6,7 @@
 
 namespace safe_ops::guard {
 
-// Lets watched tensors tell a change of shape (unsqueeze_, t_, ...), which bumps the version, from a write.
+// Lets watches and rescues tell a change of shape (unsqueeze_, t_, ...), which bumps the version, from a write.
 void intercept_reshapes();
 
 // Sends activations, adds and batch_norm to our ops while the current scope asks for that.

@@ -3,6 +3,7 @@
 
 #include "../autograd/function.h"
 #include "../autograd/in_place.h"
+#include "../guard/intercept.h"
 #include "ops.h"
 
 namespace safe_ops::ops {
@@ -11,6 +12,7 @@ namespace safe_ops::ops {
 class Output {
  public:
   Output(const Tensor& input, Write write, bool recording) : input_(input), in_place_(write != Write::None) {
+    if (recording) guard::intercept_reshapes();
     if (in_place_) autograd::check_writable(input, recording);
     if (write == Write::Sparing && recording) rescue_ = autograd::Rescue(input);
   }

@@ -6,7 +6,6 @@
 #include <torch/csrc/PyInterpreter.h>
 
 #include "../autograd/batch_norm.h"
-#include "../guard/intercept.h"
 #include "bindings.h"
 
 namespace safe_ops::python {
@@ -59,7 +58,6 @@ py::object call(const Op& op) {
 py::object activate(py::handle input, py::handle name, py::handle a, py::handle b, py::handle inplace) {
   Activation act;
   if (!is_tensor(input) || !read(name, a, b, act)) return py::none();
-  if (!has_mask(act.kind)) guard::intercept_reshapes();
   const Write write = write_mode(inplace);
   return call([&] { return ops::activate(borrow(input), act, write); });
 }
@@ -102,7 +100,6 @@ py::object batch_norm(py::handle input, py::handle running_mean, py::handle runn
     args.exchange = std::make_shared<autograd::Exchange>(
         autograd::Exchange{collective(exchange, "moments"), collective(exchange, "sums")});
   }
-  guard::intercept_reshapes();
   const Write write = write_mode(inplace);
   return call([&] { return ops::batch_norm(borrow(input), args, write); });
 }
