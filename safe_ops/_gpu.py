@@ -69,7 +69,7 @@ def _library(capability: tuple[int, int]) -> Path:
     cuda.find_nvcc()
     name = "sm_{}{}".format(*capability)
     target = cache.root() / f"cuda-{cuda.source_key()}-{name}" / cuda.file_name([name])
-    message = f"compiling the CUDA kernels for {name}. This takes about a minute, once."
+    message = f"compiling the CUDA kernels for {name}. This takes up to a minute, once."
     cache.build_once(target, lambda product: (cuda.command([name], product), None), message)
     return target
 

@@ -128,6 +128,34 @@ def test_an_earlier_saver_is_spared(saver, writer, producer):
     torch.testing.assert_close(*(torch.autograd.grad(test_sparing.program(x, *steps, c), x) for c in (False, True)))
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, dy):
+        a, b = ctx.saved_tensors
+        return dy * b, dy * a
+
+
+def test_of_several_saved_tensors_the_overwritten_one_is_spared():
+    x = leaf(5)
+    a, b = x.clone(), x.neg()
+    loss = Product.apply(a, b).sum() + F.relu_(b).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, x)[0], -2 * x - (x < 0).double())
+
+
+def test_one_stale_tensor_is_not_taken_for_another():
+    x = leaf(5)
+    a, b = x.clone().mul_(2), x.neg()
+    loss = Product.apply(a, b).sum()
+    b.mul_(3)  # both reach version 2, and only the write to `a` and the last to `b` are ours
+    with pytest.raises(RuntimeError, match=CONFLICT):
+        (loss + F.relu_(a).sum() + F.relu_(b).sum()).backward()
+
+
 def test_a_spared_input_keeps_the_shape_it_was_saved_with():
     x = leaf(3, 3)
     y = x.clone()

@@ -32,6 +32,9 @@ class _Guard:
         return values
 
 
+_compat.never_compile(_Guard.__call__, _Guard.unpack, nor_callees=True)
+
+
 def _is_routing() -> bool:
     top = _compat.top_hooks()
     return top is not None and isinstance(top[0], _Guard) and top[0].route

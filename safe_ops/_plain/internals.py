@@ -1,6 +1,5 @@
 """The plain path's uses of PyTorch's private interface."""
 
-import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -103,23 +102,22 @@ def stale_saved_tensors() -> Iterator[tuple[Any, int]]:
             except RuntimeError:  # a list that backward has freed already
                 continue
             group = [saved for saved in (found if isinstance(found, tuple) else [found]) if saved is not None]
-            # A saved output can be unpacked only through its node, which unpacks the whole group.
-            unpacked = name.removeprefix("_raw" if hasattr(type(node), name.removeprefix("_raw")) else "_raw_")
-            for saved in group:
-                if saved.unpack_hook is None and is_plain(saved.data):
-                    unpack = functools.partial(getattr, node, unpacked) if len(group) == 1 else saved.unpack
-                    if (expected := _expected_version(unpack)) is not None:
-                        yield saved, expected
+            if any(saved.unpack_hook is not None for saved in group):
+                continue
+            try:
+                getattr(node, name.removeprefix("_raw" if hasattr(type(node), name.removeprefix("_raw")) else "_raw_"))
+            except RuntimeError as error:
+                yield from _blamed(group, str(error))
 
 
-def _expected_version(unpack: Callable[[], object]) -> int | None:
-    """Python can learn this from the error alone. If its wording changes, nothing is repaired and the error stands."""
-    try:
-        unpack()
-    except RuntimeError as error:
-        if found := re.search(r"is at version \d+; expected version (\d+) instead", str(error)):
-            return int(found[1])
-    return None
+def _blamed(group: list[Any], error: str) -> list[tuple[Any, int]]:
+    """Python learns a saved version from the error alone. Where that leaves any doubt, the error must stand."""
+    found = re.search(r"(\[[\d, ]*\])\].* is at version (\d+); expected version (\d+) instead", error)
+    if not found:
+        return []
+    written = [saved for saved in group if is_plain(saved.data) and version(saved.data) == int(found[2])]
+    suspects = {saved.data.untyped_storage() for saved in written if str(list(saved.data.shape)) == found[1]}
+    return [(saved, int(found[3])) for saved in written if {saved.data.untyped_storage()} == suspects]
 
 
 def to_stock(keys: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _compat
 from . import internals
 from .in_place import unlock_hooked_view
 
@@ -34,6 +35,7 @@ def _kernel(operator: Any, prepare: Callable[..., Any], is_routing: Callable[[],
         overload = torch.ops.aten.add_.Scalar if is_number else operator
         return overload.redispatch(internals.to_stock(keys), *args, **kwargs)
 
+    _compat.never_compile(kernel, nor_callees=True)
     return kernel
 
 
