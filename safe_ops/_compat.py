@@ -53,9 +53,9 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def is_tracing() -> bool:
-    """Whether TorchScript or fx is recording calls of modules. fx does so by replacing `Module.__call__`."""
-    return torch._C._is_tracing() or torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
+def calls_are_intercepted() -> bool:
+    """Whether `Module.__call__` has been replaced, as it is while fx traces."""
+    return torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
 
 
 def top_hooks() -> Hooks | None:

@@ -62,9 +62,11 @@ class Forward(_Bound):
 
     def _plan(self) -> tuple[Callable[..., Any], bool]:
         """What to call, and whether to open a scope first."""
+        if torch.jit.is_tracing():  # it would record what the hooks do
+            return self.__wrapped__, False
         outer, module = _scope.current(), self._owner
         needs_scope = not outer or (outer != self.settings and outer != self.settings.within(outer))
-        fused = None if self.replaced or _compat.is_tracing() else _fusion.fused_forward(module)
+        fused = None if self.replaced or _compat.calls_are_intercepted() else _fusion.fused_forward(module)
         return MethodType(fused, module) if fused else self.__wrapped__, needs_scope
 
     # Signatures, source and TorchScript all see the original through these three.

@@ -52,7 +52,9 @@ def test_a_model_of_torchs_own_class_is_compiled(make, in_place):
         call = model.compile(fullgraph=True, backend=backend) if in_place else compiled(model, backend=backend)
         return step(model, images(), call), backend.frame_count
 
-    assert_agree(run(safe_ops.convert(randomized(make()))), run(randomized(make())))
+    (actual, graphs), (expected, stock_graphs) = run(safe_ops.convert(randomized(make()))), run(randomized(make()))
+    assert_agree(actual, expected)
+    assert stock_graphs <= graphs <= 1  # in torch 2.11, Module.compile finds nothing to compile in torch's classes
 
 
 def test_a_model_converted_after_it_was_compiled():
