@@ -22,7 +22,11 @@ NO_RECOMPUTE = "safe_ops, no recompute"
 def load(name: str) -> nn.Module:
     """A model with random weights, by its torchvision or timm name, or as `package.module:factory`."""
     if ":" in name:
-        model = pkgutil.resolve_name(name)()
+        try:
+            factory = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"cannot find {name}: {error}") from None
+        model = factory()
         if not isinstance(model, nn.Module):
             raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
         return model

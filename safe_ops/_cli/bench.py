@@ -100,7 +100,7 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         device = _check(arguments)
         results = (_race_models if arguments.model else _race_ops)(arguments, device)
-    except (ValueError, ImportError) as error:
+    except ValueError as error:
         print(f"safe-ops bench: {error}", file=sys.stderr)
         return 2
     if arguments.json:

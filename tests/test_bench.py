@@ -1,0 +1,66 @@
+"""The bench command's plumbing. Nothing here depends on how long anything takes."""
+
+import json
+
+import pytest
+import torch
+from support import CPU
+
+from safe_ops._bench import ops, race
+from safe_ops._cli import main
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_allocator_alone(monkeypatch):
+    monkeypatch.setattr(race, "warm_allocator", lambda: True)
+
+
+def bench(capsys, *arguments):
+    status = main(["bench", "--rounds", "2", *map(str, arguments)])
+    return status, capsys.readouterr()
+
+
+def test_ops_as_a_table_and_a_chart(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "ops.png"
+    status, text = bench(capsys, "--op", *ops.PASSES, "--shape", "4,3,5,5", "--peers", "out-of-place", "--plot", chart)
+    assert status == 0 and chart.read_bytes().startswith(b"\x89PNG")
+    assert all(f"{op} 4x3x5x5 float32 channels_last" in text.out for op in ops.PASSES)
+    assert "GB/s" in text.out and "geometric mean" in text.out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_model_as_json_and_a_chart(capsys, tmp_path, dtype):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "model.svg"
+    model = ["--model", "networks:UNet", "--shape", "2x3x16x16", "--dtype", dtype]
+    status, text = bench(capsys, *model, "--peers", "checkpoint", "--json", "--plot", chart)
+    results = json.loads(text.out)["results"]
+    assert status == 0 and "peak memory" in chart.read_text()
+    assert {(r["contender"], r["allocator"]) for r in results} == {
+        (contender, allocator)
+        for contender in ("safe_ops", "safe_ops, no recompute", "stock", "checkpoint")
+        for allocator in ("default", "warm")
+    }
+    assert all(r["peak_bytes"] > 0 for r in results)
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    monkeypatch.setattr(ops.safe, "relu_", torch.Tensor.abs_)
+    with pytest.raises(RuntimeError, match="safe_ops is wrong"):
+        ops.contenders(ops.Case("relu_", (8, 8), torch.float32, "contiguous"), CPU)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "no_such_net"], "no model 'no_such_net'"),
+        (["--model", "builtins:dict"], "not a torch.nn.Module"),
+        (["--model", "networks:missing"], "missing"),
+        (["--device", "abacus"], "cannot use --device"),
+        (["--inference"], "needs --model"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    status, text = bench(capsys, *arguments)
+    assert status == 2 and message in text.err
