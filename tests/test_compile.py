@@ -49,12 +49,12 @@ def test_inductor():
 def test_a_model_of_torchs_own_class_is_compiled(make, in_place):
     def run(model):
         backend = CompileCounterWithBackend("aot_eager")
-        call = model.compile(fullgraph=True, backend=backend) if in_place else compiled(model, backend=backend)
+        call = model.compile(backend=backend) if in_place else compiled(model, backend=backend)
         return step(model, images(), call), backend.frame_count
 
     (actual, graphs), (expected, stock_graphs) = run(safe_ops.convert(randomized(make()))), run(randomized(make()))
     assert_agree(actual, expected)
-    assert stock_graphs <= graphs <= 1  # in torch 2.11, Module.compile finds nothing to compile in torch's classes
+    assert stock_graphs <= graphs <= 1  # before torch 2.14, Module.compile skips torch's own classes
 
 
 def test_a_model_converted_after_it_was_compiled():

@@ -71,7 +71,9 @@ class _Normalize(torch.autograd.Function):
         centred, scale = x - _by_channel(mean, x), weight * invstd
         ctx.save_for_backward(centred, scale, invstd)
         ctx.exchange = exchange
-        return torch.addcmul(_by_channel(bias, x), centred, _by_channel(scale, x)).to(input.dtype)
+        output = torch.addcmul(_by_channel(bias, x), centred, _by_channel(scale, x))
+        # Compiled by torch 2.11, a Function gets no gradient if its last op returns that op's own argument.
+        return output if output.dtype == input.dtype else output.to(input.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
