@@ -59,6 +59,16 @@ def test_all_of_this_holds_with_no_extension():
     assert result.returncode == 0, result.stdout
 
 
+def test_tracing_and_transforms_work_after_patch():
+    """It comes before the tests with backward hooks: see the plain path's limits in docs/install.md."""
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).eval(), torch.randn(4, 3)
+    with safe_ops.patch():
+        assert_same(torch.jit.trace(model, x)(x), model(x))
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+    assert_same(torch.func.grad(lambda x: x.clone().add_(1).square().sum())(x), 2 * (x + 1))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("arrange", [channels_last, lambda x: x.transpose(0, 2), lambda x: x[:, ::2, 1:]])

@@ -22,7 +22,8 @@ class _Guard:
 
     def __call__(self, tensor: Tensor) -> Packed:
         is_parameter = isinstance(internals.root(tensor), torch.nn.Parameter)
-        return Original(tensor), copy_of(tensor) if has_memory(tensor) else None, is_parameter
+        with internals.untraced():
+            return Original(tensor), copy_of(tensor) if has_memory(tensor) else None, is_parameter
 
     def unpack(self, packed: Packed) -> Tensor:
         original, copy, is_parameter = packed
@@ -70,6 +71,7 @@ class Loan:
         self._storage: StorageWeakRef | None = None
         self._version = 0
 
+    @internals.untraced()
     def lend(self, tensor: Tensor) -> Tensor:
         if not has_memory(tensor) or is_lent(tensor):
             return tensor

@@ -1,5 +1,6 @@
 """The plain path's uses of PyTorch's private interface."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -27,6 +28,19 @@ def is_plain(tensor: object) -> bool:
 def is_intercepted() -> bool:
     """Whether something traces or transforms operators, and so should see stock's."""
     return bool(torch.jit.is_tracing() or _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack())
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keeps operators out of a TorchScript trace."""
+    state = _C._get_tracing_state()
+    if state:
+        _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state:
+            _C._set_tracing_state(state)
 
 
 def version(tensor: Tensor) -> int:
@@ -122,4 +136,4 @@ def _blamed(group: list[Any], error: str) -> list[tuple[Any, int]]:
 
 def to_stock(keys: Any) -> Any:
     """The dispatch keys that lead past our autograd kernel to stock's, which serves "other" back ends too."""
-    return keys.remove(_C.DispatchKey.AutogradFunctionality).add(_C.DispatchKey.AutogradOther)
+    return (keys & _C._dispatch_keyset_full_after(_C.DispatchKey.AutogradOther)).add(_C.DispatchKey.AutogradOther)

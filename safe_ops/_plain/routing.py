@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import BackwardHook
 
 from .. import _compat
 from . import internals
@@ -40,13 +41,28 @@ def _kernel(operator: Any, prepare: Callable[..., Any], is_routing: Callable[[],
 
 
 @functools.cache  # which also keeps the library, and with it the kernels, alive
-def install(is_routing: Callable[[], bool]) -> torch.library.Library:
-    aten = torch.ops.aten
-    writers = [aten.relu_, aten.leaky_relu_, aten.hardtanh_, aten.silu_, aten.hardswish_]
-    preparations: dict[Any, Callable[..., Any]] = {writer.default: _before_write for writer in writers}
-    preparations |= {aten.add_.Tensor: _before_write, aten.batch_norm.default: _before_batch_norm}
+def _intercept(
+    operators: tuple[Any, ...], prepare: Callable[..., Any], is_routing: Callable[[], bool]
+) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for operator, prepare in preparations.items():
+    for operator in operators:
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl(operator, _kernel(operator, prepare, is_routing), key, with_keyset=True)
     return library
+
+
+@functools.cache
+def install(is_routing: Callable[[], bool]) -> None:
+    aten, construct = torch.ops.aten, BackwardHook.__init__
+    activations = [aten.relu_, aten.leaky_relu_, aten.hardtanh_, aten.silu_, aten.hardswish_]
+    writers = (aten.add_.Tensor, *(activation.default for activation in activations))
+    _intercept((aten.batch_norm.default,), _before_batch_norm, is_routing)
+
+    # Python in front of `add_` slows every optimizer step, and `torch.func` cannot pass it a number. So the writers
+    # are left alone until a module with a backward hook runs.
+    def on_backward_hook(*args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and is_routing():
+            _intercept(writers, _before_write, is_routing)
+        construct(*args, **kwargs)
+
+    BackwardHook.__init__ = on_backward_hook  # type: ignore[method-assign]
