@@ -40,6 +40,18 @@ def _set_patch(settings: Settings | None) -> None:
         previous.__exit__()
 
 
+def _switch(settings: Settings | None) -> contextlib.AbstractContextManager[object]:
+    """Takes effect now. The result switches back at the end of a `with`."""
+    undo = contextlib.ExitStack()
+    undo.callback(_set_patch, _patched.scope.settings if _patched.scope else None)
+    _set_patch(settings)
+    return undo
+
+
+def unpatched() -> contextlib.AbstractContextManager[object]:
+    return _switch(None)
+
+
 def patch(*, recompute: bool = True, parameters: Policy | None = None) -> contextlib.AbstractContextManager[object]:
     """Gives unedited code the safe ops, the guard and recomputation, in this thread and DataParallel's.
 
@@ -47,11 +59,7 @@ def patch(*, recompute: bool = True, parameters: Policy | None = None) -> contex
     only changes the options. `recompute=False` trades the memory saving for speed; `parameters` is `guard`'s.
     """
     check_policy(parameters)
-    before = _patched.scope.settings if _patched.scope else None
-    _set_patch(Settings(parameters, route=True, recompute=bool(recompute)))
-    undo = contextlib.ExitStack()
-    undo.callback(_set_patch, before)
-    return undo
+    return _switch(Settings(parameters, route=True, recompute=bool(recompute)))
 
 
 def unpatch() -> None:

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
-from . import _compat, _fusion, _measure
-from ._convert import SAFE_CLASS, STOCK_CLASS, check_model, convert, converted_forward, revert
+from . import _compat, _fusion, _measure, nn
+from ._convert import SAFE_CLASS, STOCK_CLASS, check_model, convert, revert
+from ._forward import converted_forward
+from ._guard import unpatched
 from ._loader import native
 
 _SECTIONS = ("Swapped", "Fused", "Left alone")
@@ -26,7 +28,7 @@ def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
             yield "Left alone", f"{kind}: the model itself or a later addition; its op is still routed to ours", name
         elif known_as == _fusion.FROZEN_BATCH_NORM:
             yield "Fused", f"{kind}: scale and shift in one pass", name
-        elif known_as == _fusion.TIMM_BATCH_NORM_ACT:
+        elif known_as == _fusion.TIMM_BATCH_NORM_ACT or type(module) is nn.TimmSyncBatchNormAct:
             if _fusion.timm_activation(module):
                 yield "Fused", f"{kind} + {type(module.act).__name__}", name
             else:
@@ -68,7 +70,7 @@ def _compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
     for name, variant in (("stock", revert(copy.deepcopy(model))), ("converted", copy.deepcopy(model))):
         steps[name] = _measure.training_step(lambda variant=variant: variant(*_fresh(inputs)))
     peaks = {}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad(), unpatched():
         for name, step in list(steps.items()):
             try:
                 step()  # allocates the gradients

@@ -213,7 +213,9 @@ def test_summary_measures_without_changing_anything(capsys, context):
     assert_same(((state_and_gradients(model), x), torch.get_rng_state()), before)
 
 
-def test_summary_of_a_model_that_stock_cannot_train(capsys):
-    summary(Conflicted(3, 3), torch.ones(2, 3))
+@pytest.mark.parametrize("context", [contextlib.nullcontext, safe_ops.patch])
+def test_summary_of_a_model_that_stock_cannot_train(capsys, context):
+    with context():
+        summary(Conflicted(3, 3), torch.ones(2, 3))
     text = capsys.readouterr().out
     assert "Stock PyTorch fails" in text and "peak memory" in text
