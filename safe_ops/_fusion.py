@@ -16,7 +16,7 @@ from .nn._batchnorm import SafeBatchNorm
 
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
-_ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
+ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
     nn.ReLU: lambda module: ("relu", 0.0, 0.0),
     nn.LeakyReLU: lambda module: ("leaky_relu", module.negative_slope, 0.0),
     nn.ReLU6: lambda module: ("hardtanh", module.min_val, module.max_val),
@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[type, Callable[[Any], Activation]] = {
 
 def activation_of(module: torch.nn.Module) -> Activation | None:
     """The activation that can run in place of calling `module`."""
-    describe = _ACTIVATIONS.get(type(module))
+    describe = ACTIVATIONS.get(type(module))
     return describe(module) if describe and not is_observed(module) else None
 
 

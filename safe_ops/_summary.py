@@ -42,9 +42,8 @@ def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
                 pair, path = f"{type(norm).__name__} + {type(following).__name__}", f"{name}.{child}".lstrip(".")
                 if _fusion.fused_pair(norm, following):
                     yield "Fused", pair, path
-                elif type(norm) in _fusion.NORMS and any(map(_compat.is_observed, (norm, following))):
-                    if type(following) in STOCK_CLASS:
-                        yield "Left alone", f"{pair}: not fused, so that hooks see the value between", path
+                elif type(norm) in _fusion.NORMS and type(following) in _fusion.ACTIVATIONS:
+                    yield "Left alone", f"{pair}: not fused, so that hooks see the value between", path
 
 
 def _entries(sequence: Any) -> list[tuple[str, torch.nn.Module]]:

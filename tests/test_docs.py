@@ -12,6 +12,8 @@ EXAMPLES = {page: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLES[page]], ids=lambda page: page.name)
 def test_the_examples_run(page):
+    if any("torchvision" in example for example in EXAMPLES[page]):
+        pytest.importorskip("torchvision")
     namespace = {"__name__": "example"}
     for index, example in enumerate(EXAMPLES[page]):
         exec(compile(example, f"{page.name}, example {index + 1}", "exec"), namespace)

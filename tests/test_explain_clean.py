@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import torchvision
 from support import leaf, state_and_gradients
 from torch import nn
 from torch.utils import checkpoint as checkpointing
@@ -107,7 +106,7 @@ def inference():
 
 
 PROGRAMS = {
-    "resnet": lambda: train(torchvision.models.resnet18(num_classes=2), (2, 3, 33, 33)),
+    "resnet": lambda: train(pytest.importorskip("torchvision.models").resnet18(num_classes=2), (2, 3, 33, 33)),
     "batch_norm": lambda: train(around(nn.BatchNorm1d(4), nn.ReLU(True)), (3, 4, 5), fused=True),
     "instance_norm": lambda: train(around(nn.InstanceNorm1d(4, track_running_stats=True)), (3, 4, 5), foreach=True),
     "spectral_norm": lambda: train(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), (3, 4)),

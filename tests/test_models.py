@@ -14,11 +14,20 @@ from safe_ops import _measure
 models = pytest.importorskip("torchvision.models")
 timm = pytest.importorskip("timm")
 
-TORCHVISION = (
-    "resnet18 resnet50 resnext50_32x4d mobilenet_v2 mobilenet_v3_small efficientnet_b0 densenet121 regnet_y_400mf "
-    "shufflenet_v2_x0_5 mnasnet0_5 squeezenet1_1"
-).split()
-TIMM = "resnetv2_18 cs3darknet_s ghostnet_050 repvgg_a0 dla34 tf_efficientnetv2_b0 mobilevit_xxs".split()
+TORCHVISION = [,]
+    "resnet18",
+    "resnet50",
+    "resnext50_32x4d",
+    "mobilenet_v2",
+    "mobilenet_v3_small",
+    "efficientnet_b0",
+    "densenet121",
+    "regnet_y_400mf",
+    "shufflenet_v2_x0_5",
+    "mnasnet0_5",
+    "squeezenet1_1",
+]
+TIMM = ["resnetv2_18", "cs3darknet_s", "ghostnet_050", "repvgg_a0", "dla34", "tf_efficientnetv2_b0", "mobilevit_xxs"]
 CLASSIFIERS = TORCHVISION + TIMM
 
 

@@ -11,7 +11,6 @@ import torch.nn.functional as TF
 from support import CONFLICT, growth, leaf, native, node_names, state_and_gradients
 from torch import nn
 
-import safe_ops
 from safe_ops import patch, unpatch
 
 

@@ -68,11 +68,12 @@ def _inplace_abn(model: nn.Module) -> nn.Module:
 
     for node in list(traced.graph.nodes):
         norm, users = called(node), list(node.users)
-        if isinstance(norm, nn.BatchNorm2d) and len(users) == len(node.args[0].users) == 1:
-            if isinstance(called(users[0]), nn.ReLU | nn.ReLU6):
-                traced.add_submodule(node.target, InPlaceABN(norm.num_features).to(norm.weight.device))
-                users[0].replace_all_uses_with(node)
-                traced.graph.erase_node(users[0])
+        if not isinstance(norm, nn.BatchNorm2d) or not len(users) == len(node.args[0].users) == 1:
+            continue
+        if isinstance(called(users[0]), nn.ReLU | nn.ReLU6):
+            traced.add_submodule(node.target, InPlaceABN(norm.num_features).to(norm.weight.device))
+            users[0].replace_all_uses_with(node)
+            traced.graph.erase_node(users[0])
     traced.recompile()
     return traced
 

@@ -13,8 +13,8 @@ from torch.autograd import graph
 
 from .. import _compat, _scope
 from .._compat import Hooks
+from .._compat import explain as private
 from .._loader import native
-from . import private
 from .ledger import Ledger
 from .origin import Origin
 
@@ -89,7 +89,7 @@ def _hook_forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def backward_hook_on(tensor: Tensor) -> Origin | None:
     """Where a full backward hook wrapped this tensor or its base, if one did."""
-    return getattr(private.root(tensor).grad_fn, "explained_at", None)
+    return getattr(_compat.root(tensor).grad_fn, "explained_at", None)
 
 
 _shims = _scope._Shims(

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import advice, private
+from .._compat import explain as private
+from . import advice
 from .origin import Origin
 from .report import Conflict, Kind, Report
 from .saved import STATISTICS, Saved, Write, is_readable, same_bytes, storage_of

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from torch.nn import Module
 
 from .. import _frames, _scope
-from . import private
+from .._compat import explain as private
 from .report import Site
 
 _OPTIMIZERS = os.path.join(_frames.TORCH, "optim", "")

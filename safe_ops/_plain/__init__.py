@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from .._compat.plain import is_plain
 from .hooks import Loan, is_lent, make_hooks, settings_of
-from .internals import is_plain
 from .ops import activate, add, batch_norm
 from .snapshot import bytes_copied
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from . import internals
+from .. import _compat
+from .._compat import plain as internals
 
 
 def _leads_through_hook(view: Tensor, base: Tensor) -> bool:
@@ -31,7 +32,7 @@ def unlock_hooked_view(tensor: Tensor) -> None:
     """A module's backward hook returns views that may not be written. This keeps the hook and lifts the ban."""
     if not tensor.requires_grad or not internals.is_custom_function_view(tensor):
         return
-    base = internals.root(tensor)
+    base = _compat.root(tensor)
     if not base.is_leaf and _leads_through_hook(tensor, base):
         through_hook = tensor.clone()
         internals.allow_writes(tensor)
@@ -75,9 +76,9 @@ class _Repair:
     """Runs before the writer's node, and so before every node that was recorded earlier."""
 
     def __init__(self, target: Tensor) -> None:
-        root = internals.root(target)
+        root = _compat.root(target)
         storage = root.untyped_storage()
-        self._storage, self._version = StorageWeakRef(storage), internals.version(root)
+        self._storage, self._version = StorageWeakRef(storage), _compat.version(root)
         self._geometries = {internals.identity(tensor): _geometry(tensor) for tensor in (root, target)}
         self._old: Tensor | None = root.detach().as_strided([storage.nbytes() // root.element_size()], [1], 0).clone()
 
@@ -102,5 +103,5 @@ def sparing(target: Tensor) -> Iterator[None]:
     repair = _Repair(target) if internals.may_be_saved(target) else None
     unlock_hooked_view(target)
     yield
-    if repair and (writer := internals.root(target).grad_fn) is not None:
+    if repair and (writer := _compat.root(target).grad_fn) is not None:
         writer.register_prehook(repair)

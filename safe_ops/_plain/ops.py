@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import internals
+from .._compat import plain as internals
 from .in_place import sparing
 
 

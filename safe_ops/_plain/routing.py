@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.hooks import BackwardHook
 
 from .. import _compat
-from . import internals
+from .._compat import plain as internals
 from .in_place import unlock_hooked_view
 
 

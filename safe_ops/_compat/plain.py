@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import raw_saved_groups, root, version
+
 _C: Any = torch._C
 
 
@@ -41,14 +43,6 @@ def untraced() -> Iterator[None]:
     finally:
         if state:
             _C._set_tracing_state(state)
-
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
-
-
-def root(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def identity(tensor: Tensor) -> int:
@@ -110,12 +104,7 @@ def _backward_nodes() -> Iterator[Any]:
 def stale_saved_tensors() -> Iterator[tuple[Any, int]]:
     """The running backward pass's saved tensors that fail their version check, and the version that each expects."""
     for node in _backward_nodes():
-        for name in (name for name in dir(type(node)) if name.startswith("_raw_saved_")):
-            try:
-                found = getattr(node, name)
-            except RuntimeError:  # a list that backward has freed already
-                continue
-            group = [saved for saved in (found if isinstance(found, tuple) else [found]) if saved is not None]
+        for name, group in raw_saved_groups(node):
             if any(saved.unpack_hook is not None for saved in group):
                 continue
             try:

@@ -25,15 +25,6 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
-
-
-def root(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
 def wraps_others(tensor: Tensor) -> bool:
     """Whether a tensor is of a subclass that holds its values in some other way."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -1,9 +1,9 @@
-"""Every use of PyTorch's private Python interface."""
+"""The uses of PyTorch's private Python interface. Those of `explain` and of the plain path have a module each."""
 
 import copy
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -67,16 +67,28 @@ def _saved_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def raw_saved_tensors(node: object) -> list[object]:
-    """What an autograd node has saved, still packed. The extension calls this."""
-    found: list[object] = []
+def raw_saved_groups(node: object) -> Iterator[tuple[str, list[Any]]]:
+    """What an autograd node has saved, still packed, by attribute."""
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
         try:
-            saved = getattr(node, name)
+            found = getattr(node, name)
         except RuntimeError:  # a list that backward has freed already
             continue
-        found.extend(saved if isinstance(saved, tuple) else [saved])
-    return [saved for saved in found if saved is not None]
+        yield name, [saved for saved in (found if isinstance(found, tuple) else [found]) if saved is not None]
+
+
+def raw_saved_tensors(node: object) -> list[object]:
+    """The extension calls this."""
+    return [saved for _, group in raw_saved_groups(node) for saved in group]
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def root(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_observed(module: torch.nn.Module) -> bool:
