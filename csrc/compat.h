@@ -8,6 +8,8 @@
 #include <torch/csrc/autograd/variable.h>
 #include <torch/version.h>
 
+#include <cstring>
+
 #define SAFE_OPS_TORCH_AT_LEAST(major, minor) (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= major * 100 + minor)
 
 namespace safe_ops::compat {
@@ -65,6 +67,12 @@ inline PyObject* top_pack_hook() {
 template <class Impl>
 int64_t native_references(Impl* impl) {
   return int64_t(c10::raw::intrusive_ptr::use_count(impl)) - (impl->pyobj_slot()->load_pyobj() ? 1 : 0);
+}
+
+// A VariableVersion is one pointer, which it does not show.
+inline bool same_counter(const c10::VariableVersion& a, const c10::VariableVersion& b) {
+  static_assert(sizeof a == sizeof(void*));
+  return std::memcmp(&a, &b, sizeof a) == 0;
 }
 
 // SavedVariable has no accessor for the version it expects, and its register_hooks() would record the history

@@ -66,7 +66,9 @@ class Forward(_Bound):
             return self.__wrapped__, False
         outer, module = _scope.current(), self._owner
         needs_scope = not outer or (outer != self.settings and outer != self.settings.within(outer))
-        fused = None if self.replaced or _compat.calls_are_intercepted() else _fusion.fused_forward(module)
+        # A checkpoint's replay must save what its forward pass saved, even if a module's hooks are gone by then.
+        as_written = self.replaced or _compat.calls_are_intercepted() or _scope.under_other_hooks()
+        fused = None if as_written else _fusion.fused_forward(module)
         return MethodType(fused, module) if fused else self.__wrapped__, needs_scope
 
     # Signatures, source and TorchScript all see the original through these three.

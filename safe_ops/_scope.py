@@ -65,6 +65,11 @@ def current() -> Settings | None:
     return _thread.settings
 
 
+def under_other_hooks() -> bool:
+    top = _compat.top_hooks()
+    return top is not None and native.settings_of(top[0]) is None
+
+
 @functools.cache
 def _native_hooks(settings: Settings) -> Hooks:
     report = functools.partial(_parameters.report, settings.parameters or "warn")

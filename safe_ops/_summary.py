@@ -66,7 +66,7 @@ def _describe(model: torch.nn.Module) -> Iterator[str]:
 def _compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
     device = next(itertools.chain(_measure.tensors_in(inputs), model.parameters()), torch.empty(0)).device
     steps = {}
-    for name, variant in (("stock", revert(copy.deepcopy(model))), ("converted", copy.deepcopy(model))):
+    for name, variant in (("stock", revert(_copy(model))), ("converted", _copy(model))):
         steps[name] = _measure.training_step(lambda variant=variant: variant(*_fresh(inputs)))
     peaks = {}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad(), unpatched():
@@ -89,6 +89,15 @@ def _compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
         yield line
 
 
+def _copy(model: torch.nn.Module) -> torch.nn.Module:
+    """`deepcopy` alone refuses lazy buffers, and the computed weights that `weight_norm` and pruning leave."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    ready = {id(t): t.detach().clone() for t in values if isinstance(t, torch.Tensor) and not t.is_leaf}
+    lazy: Any = torch.nn.UninitializedBuffer
+    ready |= {id(t): lazy(device=t.device, dtype=t.dtype) for t in model.buffers() if isinstance(t, lazy)}
+    return copy.deepcopy(model, ready)
+
+
 def _fresh(value: Any) -> Any:
     """A copy of the example for one step, which may overwrite it."""
     if isinstance(value, torch.Tensor):
@@ -109,7 +118,7 @@ def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
     forward = next(filter(None, map(converted_forward, model.modules())), None)
     if forward is None:
         print(f"{name} is not converted. convert() would do this:")
-        model = convert(copy.deepcopy(model))
+        model = convert(_copy(model))
     else:
         print(f"{name} is converted, with recomputation {'on' if forward.settings.recompute else 'off'}.")
     print("\n".join(_describe(model)))

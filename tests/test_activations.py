@@ -157,6 +157,13 @@ def test_a_forbidden_write_raises_before_it_happens(write, make, message):
     assert (x == -1).all()
 
 
+@pytest.mark.parametrize("name", MASKED)
+def test_second_derivatives_are_zero_rather_than_missing(name):
+    x = leaf(5)
+    (first,) = torch.autograd.grad(getattr(F, name)(x).sum(), x, create_graph=True)
+    assert_same(torch.autograd.grad(first.sum(), x)[0], torch.zeros_like(x))
+
+
 def test_backward_twice_needs_retain_graph():
     x = leaf(5)
     y = F.relu(x).sum()

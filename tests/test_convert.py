@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from networks import Awkward, double_conv
 from support import assert_same, growth, leaf, native, node_names, state_and_gradients
 from torch import nn
@@ -120,6 +121,20 @@ def test_edits_after_conversion(edit):
     model = convert(copy.deepcopy(stock))
     edit(model), edit(stock)
     assert_same_step(model, stock, leaf(2, 3, 5, 5))
+
+
+def test_a_hook_may_be_removed_before_a_checkpoint_replays():
+    stock, x = small(), leaf(2, 3, 5, 5)
+    model = convert(copy.deepcopy(stock))
+    with model[0][2].register_forward_hook(lambda *_: None):
+        y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+    torch.testing.assert_close(*[torch.autograd.grad(out.square().sum(), x) for out in (y, stock(x))])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_summary_of_a_model_that_deepcopy_refuses(capsys):
+    summary(nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 3)), nn.LazyBatchNorm1d()), torch.randn(4, 3))
+    assert "x memory" in capsys.readouterr().out
 
 
 class Shifted(nn.BatchNorm1d):

@@ -8,12 +8,12 @@ import weakref
 
 import pytest
 import torch
-from support import CONFLICT, assert_same, growth, held_bytes, leaf, native, needs_watch
+from support import CONFLICT, CPU, assert_same, growth, held_bytes, leaf, native, needs_watch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from safe_ops import OverwrittenParameterWarning, guard
+from safe_ops import OverwrittenParameterWarning, _measure, guard
 
 
 def saving(data):
@@ -38,6 +38,7 @@ WRITES = {
     "transpose_twice": lambda t: t.t_().t_(),
     "reshape_another_view": lambda t: t[0].unsqueeze_(0),
     "reshape_then_write": lambda t: t.t_().zero_(),
+    "empty_index": lambda t: t.index_add_(0, torch.zeros(0, dtype=torch.long), t.new_ones(0, 4)).add_(1),
     "inference_mode": torch.inference_mode()(lambda t: t.zero_()),
 }
 
@@ -104,6 +105,24 @@ def test_one_copy_serves_every_saver_and_spans_only_what_they_saved():
         data.zero_()
     assert copied() == 2 * data[:10].nbytes
     assert_same([seen() for seen in savers], [view(expected) for view in views])
+
+
+@needs_watch
+def test_a_column_is_copied_without_its_gaps():
+    data = torch.randn(50, 100)
+    expected, seen = data[:, 3].clone(), saving(data[:, 3])
+    with growth(native.bytes_copied) as copied:
+        data.zero_()
+    assert copied() == expected.nbytes
+    assert_same(seen(), expected)
+
+
+@needs_watch
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_recurrent_layers_take_no_more_memory(name):
+    step = _measure.training_step(getattr(torch.nn, name)(64, 64), torch.randn(30, 32, 64))
+    step()
+    assert _measure.peak_memory(guard()(step), CPU) <= 1.04 * _measure.peak_memory(step, CPU)
 
 
 def test_each_version_keeps_its_own_values():

@@ -14,7 +14,7 @@ from safe_ops import _measure
 models = pytest.importorskip("torchvision.models")
 timm = pytest.importorskip("timm")
 
-TORCHVISION = [,]
+TORCHVISION = [
     "resnet18",
     "resnet50",
     "resnext50_32x4d",

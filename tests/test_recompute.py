@@ -130,6 +130,28 @@ def test_an_output_that_outlives_backward_keeps_nothing_else():
         assert held_bytes(step) < 1.01 * x.nbytes
 
 
+def test_recipes_nest_only_so_deep():
+    x = y = leaf(8, 3)
+    with safe_ops.patch():
+        for _ in range(600):
+            y = F.batch_norm(y, None, None, training=True).relu_()
+    with growth(native.kernel_calls) as calls:
+        torch.autograd.grad(y.sum(), x)
+    assert calls() < 8 * 600
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_numpy_may_write_to_the_input_at_any_time(early):
+    with safe_ops.patch():
+        x = leaf(4, 3, 9) * 1
+        array = x.detach().numpy() if early else None
+        y = norm(x).relu_()
+        array = array if early else x.detach().numpy()
+        unpack = consume(y)
+    array.fill(3)
+    assert_same(unpack()[0], y.detach())
+
+
 def test_second_derivatives_through_a_rebuilt_tensor():
     with safe_ops.patch():
         assert torch.autograd.gradgradcheck(lambda x: F.silu(chain(x, 2)).square(), leaf(4, 3))

@@ -90,6 +90,16 @@ def test_an_earlier_stock_write_is_not_hidden():
         (z + y).sum().backward()
 
 
+def test_a_write_under_another_version_counter_is_not_hidden():
+    y, weight = leaf(5).clone(), leaf(5)
+    data = y.data
+    z = data * weight
+    data.mul_(3)
+    F.relu_(y)
+    with pytest.raises(RuntimeError, match=CONFLICT):
+        (z + y).sum().backward()
+
+
 def test_stocks_error_stands_when_the_write_is_not_in_the_graph():
     y = leaf(5).clone()
     z = y * y

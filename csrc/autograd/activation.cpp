@@ -2,6 +2,8 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/hardswish_backward.h>
+#include <ATen/ops/leaky_relu_backward.h>
+#include <ATen/ops/threshold_backward.h>
 
 namespace safe_ops::autograd {
 
@@ -10,12 +12,16 @@ const char* name_of(Act kind) {
   return names[int(kind)];
 }
 
-Tensor differentiable_gate(const Activation& act, const Layout& layout, const Tensor& mask, const Tensor& input,
-                           const Tensor& dy) {
+Tensor differentiable_gate(Function& node, const Activation& act, const Layout& layout, const Tensor& mask,
+                           const Tensor& input, const Tensor& dy) {
   if (has_mask(act.kind)) {
     const Tensor bits = mask.unsqueeze(1).bitwise_right_shift(at::arange(8, mask.options())).bitwise_and(1);
-    const Tensor passed = bits.to(at::kBool).as_strided(layout.sizes(), layout.strides());
-    return act.kind == Act::Leaky ? dy.where(passed, dy.mul(act.a)) : dy.where(passed, 0);
+    Tensor passed = bits.to(dy.scalar_type()).as_strided(layout.sizes(), layout.strides());
+    // It stands in for the output, so that second derivatives are zero, as on stock, rather than missing.
+    if (at::GradMode::is_enabled())
+      passed = torch::autograd::make_variable(passed, torch::autograd::Edge(node.getptr(), 0));
+    return act.kind == Act::Leaky ? at::leaky_relu_backward(dy, passed, act.a, /*self_is_result=*/false)
+                                  : at::threshold_backward(dy, passed, 0);
   }
   if (act.kind == Act::Silu) {
     const Tensor sigmoid = input.sigmoid();
@@ -29,7 +35,7 @@ variable_list ActivationBackward::backward(const Tensor& dy, bool native) {
   const Tensor kept = kept_.get();
   const Tensor mask = has_mask(act_.kind) ? kept.contiguous() : Tensor();
   const Tensor input = has_mask(act_.kind) ? Tensor() : kept;
-  if (!native) return {differentiable_gate(act_, layout_, mask, with_history(input, 0), dy)};
+  if (!native) return {differentiable_gate(*this, act_, layout_, mask, with_history(input, 0), dy)};
 
   const Tensor x = layout_.conform(input), gradient = layout_.conform(dy), dx = layout_.empty();
   Backward call;

@@ -7,9 +7,9 @@ namespace safe_ops::autograd {
 
 const char* name_of(Act kind);
 
-// dy * act'(...) in PyTorch's operators. It reads the mask if the activation has one, else its input.
-Tensor differentiable_gate(const Activation& act, const Layout& layout, const Tensor& mask, const Tensor& input,
-                           const Tensor& dy);
+// dy * act'(...) in PyTorch's operators, for `node`. It reads the mask if the activation has one, else its input.
+Tensor differentiable_gate(Function& node, const Activation& act, const Layout& layout, const Tensor& mask,
+                           const Tensor& input, const Tensor& dy);
 
 // Edges: input.
 class ActivationBackward : public Function {

@@ -31,6 +31,7 @@ variable_list BatchNormBackward::backward(const Tensor& dy, bool native) {
   for (const auto& [edge, sizes] : {std::pair(kWeightEdge, &state_.weight_sizes), {kBiasEdge, &state_.bias_sizes}}) {
     if (gradients[edge].defined() && sizes->size() != 1) gradients[edge] = gradients[edge].view(*sizes);
   }
+  gradients.resize(num_outputs());
   return gradients;  // the engine casts the parameters' gradients to their dtype
 }
 
@@ -79,7 +80,7 @@ variable_list BatchNormBackward::with_kernels(const Unpacked& kept, const Tensor
   return out;
 }
 
-variable_list BatchNormBackward::with_operators(const Unpacked& kept, const Tensor& dy) const {
+variable_list BatchNormBackward::with_operators(const Unpacked& kept, const Tensor& dy) {
   TORCH_CHECK(!state_.exchange, "safe_ops: SyncBatchNorm's backward pass cannot be differentiated, batched or traced.");
   const auto real = kept.constants.scalar_type();
   const int64_t rank = dy.dim();
@@ -110,7 +111,7 @@ variable_list BatchNormBackward::with_operators(const Unpacked& kept, const Tens
     activation_input = normalized.mul(weight).add(parameter(kShift, kBiasEdge, state_.bias_sizes));
     if (state_.has_residual) activation_input = activation_input.add(with_history(kept.residual, kResidual));
   }
-  const Tensor g = differentiable_gate(state_.act, state_.layout, mask, activation_input, dy.to(real));
+  const Tensor g = differentiable_gate(*this, state_.act, state_.layout, mask, activation_input, dy.to(real));
 
   variable_list out(4);
   if (wanted(kInput)) {

@@ -15,7 +15,7 @@ struct Exchange {
 
 class BatchNormBackward final : public Function {
  public:
-  enum Edges { kInput, kWeightEdge, kBiasEdge, kResidual };
+  enum Edges { kInput, kWeightEdge, kBiasEdge, kResidual };  // the last only if there is a residual
 
   struct State {
     Layout layout;
@@ -47,7 +47,7 @@ class BatchNormBackward final : public Function {
   // A node that takes this one's place and state. `residual` is given if the merged op adds one.
   auto merged(std::optional<torch::autograd::Edge> residual, const Activation& act, saved::Kept mask) {
     edge_list edges = next_edges();
-    if (residual) edges[kResidual] = std::move(*residual), state_.has_residual = true;
+    if (residual) edges.push_back(std::move(*residual)), state_.has_residual = true;
     state_.act = act, state_.mask = std::move(mask);
     return compat::make_node<BatchNormBackward>(std::move(edges), std::move(state_));
   }
@@ -59,7 +59,7 @@ class BatchNormBackward final : public Function {
 
   variable_list backward(const Tensor& dy, bool native) override;
   variable_list with_kernels(const Unpacked& kept, const Tensor& dy) const;
-  variable_list with_operators(const Unpacked& kept, const Tensor& dy) const;
+  variable_list with_operators(const Unpacked& kept, const Tensor& dy);
   Tensor mask_from_input(const Unpacked& kept) const;
   bool release() override;
 

@@ -33,7 +33,7 @@ class Function : public torch::autograd::Node {
   // Frees what was kept, and says whether backward needs any of it.
   virtual bool release() = 0;
 
-  bool wanted(size_t edge) const { return task_should_compute_output(edge); }
+  bool wanted(size_t edge) const { return edge < num_outputs() && task_should_compute_output(edge); }
 
   // A kept tensor, with the history it had in the forward pass.
   Tensor with_history(const Tensor& tensor, size_t edge) const;

@@ -68,6 +68,7 @@ class Repair final : public torch::autograd::FunctionPreHook {
   Repair(const Tensor& root, Tensor old, uint32_t version)
       : root_(root.getIntrusivePtr()),
         storage_(root.storage().getWeakStorageImpl()),
+        counter_(torch::autograd::impl::version_counter(root)),
         offset_(root.storage_offset()),
         old_(std::move(old)),
         version_(version) {
@@ -110,6 +111,7 @@ class Repair final : public torch::autograd::FunctionPreHook {
     Tensor& data = compat::saved_data(saved);
     // What was saved at an earlier version has met another write, whose old values are not ours to give.
     if (!data.defined() || compat::saved_version(saved) != version_) return;
+    if (!compat::same_counter(torch::autograd::impl::version_counter(data), counter_)) return;
     if (data.storage().unsafeGetStorageImpl() != storage_._unsafe_get_target() || data.dtype() != old_.dtype()) return;
     const at::TensorGeometry geometry = geometry_at_write(data);
     const int64_t first = geometry.storage_offset() - offset_;
@@ -131,6 +133,7 @@ class Repair final : public torch::autograd::FunctionPreHook {
 
   WeakImpl root_;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  c10::VariableVersion counter_;
   int64_t offset_;
   Tensor old_;
   uint32_t version_;

@@ -40,6 +40,7 @@ const Tensor& first_argument(const c10::OperatorHandle& op, const torch::jit::St
   return (stack.end() - op.schema().arguments().size())->toTensor();
 }
 
+// An operator that bumps the version but may take no mutable pointer: it changes the shape, or its index is empty.
 void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   const Tensor self = first_argument(op, *stack);
   if (!is_plain(self) || self.is_inference()) return op.redispatchBoxed(to_stock(keys), stack);
@@ -128,7 +129,8 @@ Tensor batch_norm(DispatchKeySet keys, const Tensor& input, Optional weight, Opt
 void intercept_reshapes() {
   [[maybe_unused]] static const bool done = register_in_front([](torch::Library& m) {
     for (const char* name :
-         {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
+         {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_", "index_add_",
+          "index_copy_", "index_put_", "scatter_.src", "scatter_.value", "scatter_add_", "scatter_reduce_.two"}) {
       m.impl(name, torch::CppFunction::makeFromBoxedFunction<&reshape>());
     }
     for (const char* name : {"_lazy_clone", "resize_", "resize_as_", "set_", "set_.source_Storage",

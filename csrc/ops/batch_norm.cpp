@@ -98,6 +98,7 @@ Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write wri
   Output output(input, write, recording);
   auto edges = recording ? torch::autograd::collect_next_edges(input, args.weight, args.bias, args.residual)
                          : autograd::edge_list();
+  if (recording && !has_residual) edges.pop_back();
   const Tensor x = layout.conform(input);
   const Tensor y = output.in_place() || !x.is_same(input) ? x : layout.empty();
   const bool masks = recording && has_mask(args.act.kind) && (has_residual || !keeps_input);

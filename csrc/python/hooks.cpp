@@ -67,6 +67,7 @@ PyObject* unpack(PyObject* self, PyObject* object) {
     values = packed.recipe->get();
   } else {
     values = packed.watch->follow();
+    if (!torch::autograd::get_current_graph_task_keep_graph()) packed.watch->retire();
   }
   if (packed.parameter && packed.watch->overwritten())
     contents<Guard>(self).on_parameter(packed.watch->place_of_write());

@@ -13,7 +13,7 @@ class Rebuilt final : public Value {
     for (const auto& step : recipe.steps_) {
       if (!rebuilt->ingredients_.emplace_back(step.x.lock())) return nullptr;
     }
-    rebuilt->layout_ = layout, rebuilt->recipe_ = recipe, rebuilt->cost_ = recipe.cost();
+    rebuilt->layout_ = layout, rebuilt->recipe_ = recipe, rebuilt->cost_ = recipe.cost() + 1;
     return rebuilt;
   }
 

@@ -18,7 +18,7 @@ class Value {
   // For a recipe that uses it as an ingredient.
   virtual Tensor peek() { return get(); }
 
-  // How many tensors are read to produce it.
+  // How many tensors are read to get at it, itself included. This bounds the length and the nesting of recipes.
   virtual int cost() const { return 1; }
 };
 

@@ -45,15 +45,22 @@ std::atomic<int64_t> copied{0};
 // The watches that this thread's mutable accesses have made copy, since it last saved a tensor.
 thread_local std::vector<std::weak_ptr<Watch>> unconfirmed;
 
-// Runs in the middle of someone else's operator, so it must go straight to the device's kernel.
+// Copying runs in the middle of someone else's operator, so it must go straight to the device's kernel.
+struct Direct {
+  c10::InferenceMode ordinary{false};
+  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
+  at::DisableRecordFunctionGuard unrecorded;
+};
+
+char* byte_at(const c10::StorageImpl& storage, int64_t index) {
+  return static_cast<char*>(const_cast<void*>(storage.data())) + index;
+}
+
 Tensor copy_bytes(const c10::StorageImpl& storage, int64_t begin, int64_t end) {
-  const c10::InferenceMode ordinary(false);
-  const c10::impl::ForceDispatchKeyGuard direct(c10::default_included_set, c10::default_excluded_set);
-  const at::DisableRecordFunctionGuard unrecorded;
+  const Direct direct;
   copied += end - begin;
-  char* source = static_cast<char*>(const_cast<void*>(storage.data())) + begin;
   Tensor copy = empty_vector(end - begin, at::kByte, storage.device());
-  return copy.copy_(at::from_blob(source, {end - begin}, copy.options()));
+  return copy.copy_(at::from_blob(byte_at(storage, begin), {end - begin}, copy.options()));
 }
 
 }  // namespace
@@ -154,7 +161,8 @@ struct Cell {
     }
   }
 
-  // One copy for each run of overlapping views, so that views keep their strides and share their bytes.
+  // One copy for each run of overlapping views, so that views keep their strides and share their bytes. Views that
+  // are mostly gaps, such as a column, are copied on their own.
   void copy_out(const std::string& place) {
     std::vector<Watch*> due;
     for (Watch* watch : armed) {
@@ -163,13 +171,20 @@ struct Cell {
     std::sort(due.begin(), due.end(), [](Watch* a, Watch* b) { return a->begin_ < b->begin_; });
     for (size_t first = 0, last = 0; first < due.size(); first = last) {
       const int64_t begin = due[first]->begin_ / 16 * 16;  // a boundary of every dtype
-      int64_t end = due[first]->end_;
-      for (; last < due.size() && due[last]->begin_ < end; ++last) end = std::max(end, due[last]->end_);
-      const Tensor bytes = copy_bytes(target(), begin, end);
+      int64_t end = due[first]->end_, wanted = 0;
+      for (; last < due.size() && due[last]->begin_ < end; ++last) {
+        end = std::max(end, due[last]->end_);
+        wanted += due[last]->live_.nbytes();
+      }
+      const Tensor bytes = 2 * wanted < end - due[first]->begin_ ? Tensor() : copy_bytes(target(), begin, end);
       for (size_t i = first; i < last; ++i) {
-        due[i]->adopt(bytes, begin);
+        if (bytes.defined()) {
+          due[i]->adopt(bytes, due[i]->live_.strides(), due[i]->begin_ - begin);
+        } else {
+          due[i]->copy_elements();
+        }
         due[i]->place_ = place;
-        if (bytes.is_cpu() && unconfirmed.size() < 1024) unconfirmed.push_back(due[i]->weak_from_this());
+        if (unconfirmed.size() < 1024) unconfirmed.push_back(due[i]->weak_from_this());
       }
     }
   }
@@ -229,6 +244,7 @@ std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
 std::shared_ptr<Watch> Watch::make_exact(const Tensor& tensor) {
   auto watch = make(tensor);
   const Lock held = lock();
+  watch->exact_ = true;
   return watch->copy_ ? watch->copy_ : watch;
 }
 
@@ -243,6 +259,7 @@ std::shared_ptr<Watch> Watch::find(const Tensor& tensor) {
           seen.sizes() == tensor.sizes() && seen.strides() == tensor.strides() &&
           seen.storage_offset() == tensor.storage_offset()) {
         found = (*it)->weak_from_this();
+        (*it)->exact_ = true;
       }
     }
   }
@@ -252,11 +269,7 @@ std::shared_ptr<Watch> Watch::find(const Tensor& tensor) {
 Watch::~Watch() {
   if (!cell_) return;
   const Lock held = lock();
-  if (slot_ >= 0) {
-    cell_->armed[slot_] = cell_->armed.back();
-    cell_->armed[slot_]->slot_ = slot_;
-    cell_->armed.pop_back();
-  }
+  unlist();
   --cell_->watches;
   cell_->close_if_unused();
 }
@@ -275,34 +288,62 @@ bool Watch::enlist() {
   return true;
 }
 
-// Some kernels take a mutable pointer only to read. By the time their thread saves another tensor they are done.
+void Watch::unlist() {
+  if (slot_ < 0) return;
+  cell_->armed[slot_] = cell_->armed.back();
+  cell_->armed[slot_]->slot_ = slot_;
+  cell_->armed.pop_back();
+  slot_ = -1;
+}
+
+void Watch::retire() {
+  const Lock held = lock();
+  if (!exact_) unlist();
+}
+
+int Watch::cost() const {
+  return live_.storage().resizable() ? 1 : kMaxStages;
+}
+
+// Some kernels take a mutable pointer only to read, or to write to a neighbour with a version of its own, as an
+// RNN's gates do. By the time their thread saves another tensor they are done. NumPy, which makes a storage
+// unresizable, keeps its pointer.
 void Watch::drop_needless_copy() {
   std::shared_ptr<Watch> dropped;  // freed after the lock
   const Lock held = lock();
-  if (!copy_ || overwritten() || !cell_->unmoved() || size_t(end_) > cell_->size) return;
-  if (std::memcmp(live_.const_data_ptr(), copy_->live_.const_data_ptr(), end_ - begin_) == 0 && enlist()) {
-    dropped = std::move(copy_);
-  }
+  if (!copy_ || overwritten() || !cell_->unmoved() || size_t(end_) > cell_->size || !cell_->target().resizable())
+    return;
+  const auto same_bytes = [&] {
+    return live_.is_cpu() && live_.strides() == copy_->live_.strides() &&
+           std::memcmp(live_.const_data_ptr(), copy_->live_.const_data_ptr(), end_ - begin_) == 0;
+  };
+  if ((!exact_ || same_bytes()) && enlist()) dropped = std::move(copy_);
 }
 
 void Watch::copy_now() {
-  adopt(copy_bytes(*storage_of(live_), begin_, end_), begin_);
+  adopt(copy_bytes(*storage_of(live_), begin_, end_), live_.strides(), 0);
 }
 
-// `bytes` is a copy of the storage from byte `begin` on.
-void Watch::adopt(const Tensor& bytes, int64_t begin) {
-  const Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(bytes.storage()),
+void Watch::copy_elements() {
+  const Direct direct;
+  const Tensor copy = Layout::like(live_).empty();
+  copied += copy.nbytes();
+  copy.copy_(at::from_blob(byte_at(*storage_of(live_), begin_), live_.sizes(), live_.strides(), copy.options()));
+  adopt(copy, copy.strides(), 0);
+}
+
+void Watch::adopt(const Tensor& memory, c10::IntArrayRef strides, int64_t first_byte) {
+  const Direct direct;
+  const Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(memory.storage()),
                                                                live_.key_set(), live_.dtype());
   c10::TensorImpl* impl = view.unsafeGetTensorImpl();
-  impl->set_sizes_and_strides(live_.sizes(), live_.strides(), (begin_ - begin) / live_.element_size());
-  const c10::InferenceMode ordinary(false);
-  const c10::impl::ForceDispatchKeyGuard direct(c10::default_included_set, c10::default_excluded_set);
-  impl->set_version_counter(bytes.unsafeGetTensorImpl()->version_counter());
+  impl->set_sizes_and_strides(live_.sizes(), strides, first_byte / live_.element_size());
+  impl->set_version_counter(memory.unsafeGetTensorImpl()->version_counter());
   auto copy = std::make_shared<Watch>(view);
   copy->arm();
-  if (!bytes.is_cpu()) {
-    copied_ = std::make_shared<c10::Event>(bytes.device().type());
-    copied_->record(c10::impl::VirtualGuardImpl(bytes.device().type()).getStream(bytes.device()));
+  if (!memory.is_cpu()) {
+    copied_ = std::make_shared<c10::Event>(memory.device().type());
+    copied_->record(c10::impl::VirtualGuardImpl(memory.device().type()).getStream(memory.device()));
   }
   copy_ = std::move(copy);
 }
@@ -338,7 +379,8 @@ Tensor Watch::resolve(bool prefer_copy) {
               "one of the variables needed for gradient computation has been modified by an inplace operation, and "
               "safe_ops could not keep its values: a ",
               live_.toString(), " is at version ", live_._version(), "; expected version ", version_, " instead. ",
-              end_ ? "It was written through a pointer taken before it was saved, or its storage was resized."
+              end_ ? "It was written through a pointer taken before it was saved, or its storage was resized or "
+                     "replaced, or the operation wrote nothing."
                    : "Only dense CPU and CUDA tensors can be protected; sparse tensors and subclasses cannot.",
               " Clone it before the write.");
   return live_;

@@ -33,6 +33,13 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // As get(), but a write that bumps no version (.data, numpy) shows through, as it does in stock PyTorch.
   Tensor follow() { return resolve(false); }
 
+  // Memory that NumPy or another process can reach may change unseen, so no recipe is to be built on it.
+  int cost() const override;
+
+  // Stops guarding against writes, once the only reader has had the values. Some backward kernels take a
+  // mutable pointer to what they were given.
+  void retire();
+
   bool overwritten() const;
   uint32_t version() const { return version_; }
   const Tensor& live() const { return live_; }
@@ -44,13 +51,16 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   bool enlist();
   void drop_needless_copy();
   void copy_now();
-  void adopt(const Tensor& bytes, int64_t begin);
+  void copy_elements();
+  void adopt(const Tensor& memory, c10::IntArrayRef strides, int64_t first_byte);
+  void unlist();
   Tensor resolve(bool prefer_copy);
 
   Tensor live_;  // shares the saved tensor's storage and version counter, but not its history
   uint32_t version_;
   int64_t begin_ = 0, end_ = 0;  // the bytes of the storage that it spans
   bool parameter_ = false;
+  bool exact_ = false;  // something calls get()
   Cell* cell_ = nullptr;
   int64_t slot_ = -1;            // in the cell's list, while armed
   std::shared_ptr<Watch> copy_;  // watched in turn, because backward may hand it to code that writes
