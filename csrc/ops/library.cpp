@@ -1,5 +1,6 @@
 // The ops as torch.ops.safe_ops. Each is composite: it runs our kernel and records our Function where it can,
 // and is made of stock operators otherwise, which is what tracing, export and subclasses see.
+#include <ATen/Context.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/hardswish.h>
 #include <ATen/ops/hardtanh.h>

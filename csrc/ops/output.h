@@ -1,6 +1,8 @@
 // Where an op's result goes, and the bookkeeping that follows the kernel.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "../autograd/function.h"
 #include "../autograd/in_place.h"
 #include "../guard/intercept.h"
