@@ -23,6 +23,8 @@ KINKS = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
 CONFLICT = "modified by an inplace operation"
 
 needs_watch = pytest.mark.skipif(not native.can_watch, reason="this torch cannot watch a storage")
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def name_of(value):

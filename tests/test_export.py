@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 from ecosystem import assert_agree, build, each_way, images, on_kernels, randomized, scope, step
-from support import assert_same, node_names
+from support import HAS_TORCHSCRIPT, assert_same, needs_torchscript, node_names
 
 import safe_ops
 from safe_ops import functional as F
@@ -97,8 +97,8 @@ sys.modules["safe_ops"] = None
 for folder in pathlib.Path(sys.argv[1]).iterdir():
     x, expected = torch.load(folder / "data.pt")
     torch.testing.assert_close(torch.export.load(folder / "program.pt2").module()(x), expected)
-    torch.testing.assert_close(torch.jit.load(folder / "script.pt")(x), expected)
-    torch.testing.assert_close(torch.jit.load(folder / "trace.pt")(x), expected)
+    for name in ("script.pt", "trace.pt") if hasattr(torch.jit, "script") else ():
+        torch.testing.assert_close(torch.jit.load(folder / name)(x), expected)
     print(folder.name)
 """
 
@@ -111,8 +111,9 @@ def test_exported_files_load_without_safe_ops(tmp_path):
         torch.save((images(seed=3), stock(images(seed=3)).detach()), folder / "data.pt")
         with scope(way):
             torch.export.save(torch.export.export(model, (images(),)), folder / "program.pt2")
-            torch.jit.script(model).save(folder / "script.pt")
-            torch.jit.trace(model, images()).save(folder / "trace.pt")
+            if HAS_TORCHSCRIPT:
+                torch.jit.script(model).save(folder / "script.pt")
+                torch.jit.trace(model, images()).save(folder / "trace.pt")
     result = subprocess.run([sys.executable, "-c", LOAD, tmp_path], capture_output=True, text=True, timeout=120)
     assert sorted(result.stdout.split()) == ways, result.stderr
 
@@ -132,6 +133,7 @@ def test_onnx(way, dynamo, tmp_path):
 
 
 @each_way
+@needs_torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_trains(way, how):
     models = [build("stock"), build(way)]
@@ -143,23 +145,33 @@ def test_torchscript_trains(way, how):
         assert any(name.startswith("Safe") for name in node_names(models[1](images())))
 
 
+each_recorder = pytest.mark.parametrize(
+    "record",
+    [
+        pytest.param(lambda program: torch.jit.script(program), id="script", marks=needs_torchscript),
+        pytest.param(torch.fx.symbolic_trace, id="fx"),
+    ],
+)
+
+
 def every_function(x: torch.Tensor) -> torch.Tensor:
     y = F.relu(x) + F.leaky_relu(x) + F.relu6(x) + F.silu(x) + F.hardswish(x) + F.relu_(-x) + F.leaky_relu_(-x)
     y = F.add_relu(F.add_(y, x), F.batch_norm(x, None, None, training=True), 2.0)
     return y + F.softplus(x)
 
 
-@pytest.mark.parametrize("record", [torch.jit.script, torch.fx.symbolic_trace], ids=["script", "fx"])
+@each_recorder
 def test_the_functions_can_be_recorded(record):
     assert_agree(record(every_function)(images()), every_function(images()))
 
 
-@pytest.mark.parametrize("record", [torch.jit.script, torch.fx.symbolic_trace], ids=["script", "fx"])
+@each_recorder
 def test_timms_fused_layers_can_be_recorded(record):
     stock = pytest.importorskip("timm").create_model("test_efficientnet", scriptable=True).double().eval()
     assert_agree(record(safe_ops.convert(copy.deepcopy(stock)))(images(size=32)), stock(images(size=32)))
 
 
+@needs_torchscript
 def test_a_scripted_sync_batch_norm_refuses_to_train():
     with pytest.raises(torch.jit.Error, match="cannot synchronize"):
         torch.jit.script(nn.SyncBatchNorm(3))(torch.randn(4, 3))

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as TF
-from support import CONFLICT, growth, leaf, native, node_names, state_and_gradients
+from support import CONFLICT, HAS_TORCHSCRIPT, growth, leaf, native, node_names, state_and_gradients
 from torch import nn
 
 from safe_ops import patch, unpatch
@@ -102,10 +102,11 @@ def test_models_stay_ordinary():
         model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True)).eval()
         expected = model(x)
         assert type(model[1]) is torch.nn.modules.batchnorm.BatchNorm1d
-        saved = io.BytesIO()
-        torch.jit.save(torch.jit.script(model), saved)
-        copies = [pickle.loads(pickle.dumps(model)), torch.fx.symbolic_trace(model), torch.jit.trace(model, x)]
-        for other in [*copies, torch.jit.load(io.BytesIO(saved.getvalue()))]:
+        copies = [pickle.loads(pickle.dumps(model)), torch.fx.symbolic_trace(model)]
+        if HAS_TORCHSCRIPT:
+            saved = io.BytesIO(torch.jit.script(model).save_to_buffer())
+            copies += [torch.jit.load(saved), torch.jit.trace(model, x)]
+        for other in copies:
             torch.testing.assert_close(other(x), expected)
         gradient = torch.func.grad(lambda t: model(t).sum())(x)
         assert is_patched()

@@ -63,7 +63,8 @@ def test_tracing_and_transforms_work_after_patch():
     """It comes before the tests with backward hooks: see the plain path's limits in docs/install.md."""
     model, x = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).eval(), torch.randn(4, 3)
     with safe_ops.patch():
-        assert_same(torch.jit.trace(model, x)(x), model(x))
+        record = torch.jit.trace if hasattr(torch.jit, "trace") else lambda model, x: torch.fx.symbolic_trace(model)
+        assert_same(record(model, x)(x), model(x))
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
     torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
     assert_same(torch.func.grad(lambda x: x.clone().add_(1).square().sum())(x), 2 * (x + 1))
