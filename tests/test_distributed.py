@@ -409,7 +409,8 @@ def test_fsdp2(way):
     whole = build(way.split()[0], depth=2)
     with on_kernels(way), growth(native.bytes_copied) as copied:
         train(whole, whole)
-    assert copied_with_fsdp == copied(), "a copy would undo FSDP's freeing of the parameters"
+    if native.can_watch:  # or else everything saved is copied at once
+        assert copied_with_fsdp == copied(), "a copy would undo FSDP's freeing of the parameters"
 
 
 @in_both

@@ -10,7 +10,7 @@ import types
 import pytest
 import torch
 from ecosystem import assert_agree, build, each_way, images, on_kernels, randomized, scope, step
-from support import HAS_TORCHSCRIPT, assert_same, needs_torchscript, node_names
+from support import HAS_TORCHSCRIPT, assert_same, native, needs_torchscript, node_names
 
 import safe_ops
 from safe_ops import functional as F
@@ -203,7 +203,9 @@ def test_a_graph_module_can_be_converted_and_saved():
     torch.save(safe_ops.convert(torch.fx.symbolic_trace(build("stock"))), buffer)
     loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     assert_agree(step(loaded, images()), step(build("stock"), images()))
-    assert "SafeAddBackward" in node_names(loaded(images()))  # only a converted forward routes `+`
+    assert safe_ops._forward.converted_forward(loaded)
+    if native.can_watch:  # a converted forward routes `+` to carry a recipe on
+        assert "SafeAddBackward" in node_names(loaded(images()))
 
 
 @pytest.mark.parametrize("way", ["converted", "patched"])

@@ -371,7 +371,8 @@ Tensor Watch::resolve(bool prefer_copy) {
       copied_->block(stream);
       device.recordDataPtrOnStream(values.storage().data_ptr(), stream);
     }
-    return values;
+    // Where the copy cannot be watched in turn, a checkpoint's replay must not get to overwrite it.
+    return Materializer::kAvailable || prefer_copy ? values : values.clone();
   }
   TORCH_CHECK(!freed, "safe_ops: the storage of a tensor needed for gradient computation has been freed or shrunk (",
               live_.toString(), " ", live_.sizes(), ").");
