@@ -11,6 +11,7 @@ from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm
 
 BatchNormBase = _BatchNorm
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
 # The stack of saved-tensor hooks. These names keep PyTorch's own functions while a scope replaces them.
@@ -50,7 +51,7 @@ def reconstruct(original: Any, reduced: Any) -> Any:
 
 def is_exporting() -> bool:
     """In torch 2.11, `torch.compile` takes `torch.compiler.is_exporting()` to be true."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def calls_are_intercepted() -> bool:
