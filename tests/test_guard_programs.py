@@ -6,7 +6,9 @@ SAFE_OPS_PROGRAMS sets how many are run.
 import contextlib
 import os
 import random
+import re
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import CONFLICT
@@ -90,7 +92,13 @@ def run(seed, context):
 def test_gradients_equal_the_oracles():
     conflicts = 0
     for seed in range(PROGRAMS):
-        oracle = run(seed, torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t))
+        try:
+            oracle = run(seed, torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t))
+        except RuntimeError as error:  # a rare program writes to a leaf, or has no second derivative
+            for context in (safe_ops.guard, safe_ops.patch):
+                with pytest.raises(RuntimeError, match=re.escape(str(error))):
+                    run(seed, context())
+            continue
         guarded = run(seed, safe_ops.guard())
         message = lambda text, seed=seed: f"program {seed}: {text}"  # noqa: E731
         torch.testing.assert_close(guarded, oracle, rtol=1e-10, atol=1e-10, msg=message)
