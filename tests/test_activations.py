@@ -99,6 +99,9 @@ def test_first_and_second_derivatives(name, inplace):
         return getattr(F, name)(channels_last(x * 3), inplace=inplace) * x
 
     x = leaf(2, 3, 4)
+    with growth(native.kernel_calls) as calls:  # on a view, CopySlices hides the node's name
+        function(x).sum().backward()
+    assert calls() == 2
     assert gradcheck(function, x, check_batched_grad=True, check_forward_ad=True)
     assert gradgradcheck(function, x)
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DTYPES, assert_near, assert_same, channels_last, leaf, name_of
+from support import DTYPES, assert_near, assert_same, channels_last, leaf, name_of, node_names
 from torch.autograd import gradcheck, gradgradcheck
 
 from safe_ops import functional as F
@@ -83,6 +83,8 @@ def test_first_and_second_derivatives(form, shape):
         return FORMS[form][0](x.clone(), y, 1.5).square()
 
     inputs = leaf(3, 4), leaf(*shape)
+    if (form, shape) != ("add_", (4,)):  # a broadcast add alone is stock's kernel
+        assert any(node.startswith("Safe") for node in node_names(function(*inputs)))
     assert gradcheck(function, inputs, check_batched_grad=True)
     assert gradgradcheck(function, inputs)
 

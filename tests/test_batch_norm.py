@@ -145,6 +145,7 @@ def test_the_number_of_threads_changes_no_bit(threads, shape, layout):
     for count in (threads, 3):
         torch.set_num_threads(count)
         y = F.batch_norm_act(x, None, None, weight, training=True)
+        assert y.grad_fn.name() == "SafeBatchNormReluBackward"
         results.append((y, *torch.autograd.grad(y, (x, weight), x.detach().cos())))
     assert_same(*results)
 
