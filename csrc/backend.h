@@ -25,6 +25,11 @@ SAFE_OPS_INLINE constexpr bool has_mask(Act kind) {
   return kind == Act::Relu || kind == Act::Clamp || kind == Act::Leaky;
 }
 
+// The gradient of these needs their input.
+SAFE_OPS_INLINE constexpr bool is_smooth(Act kind) {
+  return kind == Act::Silu || kind == Act::Hardswish;
+}
+
 struct Activation {
   Act kind = Act::None;
   double a = 0;  // Leaky's slope, or Clamp's lower bound

@@ -18,12 +18,25 @@ def _isolated():
     assert safe_ops._compat.top_hooks() is None
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline", *(f"emulated-{order}" for order in emulation.ORDERS), "cuda"])
+INSTRUCTION_SETS = ["avx512", "avx2", "baseline"]
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, *(f"emulated-{order}" for order in emulation.ORDERS), "cuda"])
 def device(request):
     """Runs a test on each back end, and fails it if no native kernel ran.
 
     The emulated ones run the CUDA source on CPU tensors, with its threads in the order named.
     """
+    yield from _on_backend(request)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpu_backend(request):
+    """Likewise, for the CPU's kernels alone."""
+    yield from _on_backend(request)
+
+
+def _on_backend(request):
     backends, counter = native.cpu_backends(), native.kernel_calls
     if request.param == "cuda":
         if not torch.cuda.is_available():

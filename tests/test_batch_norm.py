@@ -95,6 +95,23 @@ def test_a_large_input(layout):
     check("cpu", (8, 64, 112, 112), torch.float32, layout, "relu", residual=True, training=True)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("shape", [(45, 1024, 7, 7), (47, 1001, 7, 7), (53, 216, 13, 15)], ids=str)
+def test_outputs_that_bypass_the_cache(cpu_backend, threads, shape, layout):
+    """Over 4 MiB in every dtype. The runs of channels start on a vector, on no boundary, and on every other one."""
+    check("cpu", shape, torch.float32, layout, "relu", residual=True, training=True)
+    check("cpu", shape, torch.bfloat16, layout, "relu6", residual=True, training=True)
+    check("cpu", shape, torch.float64, layout, "leaky_relu", residual=True, training=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+def test_vectors_that_span_two_planes_or_rows(cpu_backend, dtype):
+    for size in range(1, 50):
+        check("cpu", (6, 8, size), dtype, "contiguous", "relu", residual=True, training=True)
+        check("cpu", (5, 19, size), dtype, "contiguous", "relu", residual=True, training=True)
+        check("cpu", (37, size), dtype, "contiguous", "relu", residual=True, training=True)
+
+
 @settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     shape=st.tuples(st.integers(2, 9), st.integers(1, 70), st.lists(st.integers(1, 11), max_size=3)),

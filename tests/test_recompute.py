@@ -73,6 +73,17 @@ def test_the_output_is_rebuilt_bit_for_bit(device, producer, dtype):
         assert rebuilt.stride() == y.stride()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+@pytest.mark.parametrize("arrange", [torch.clone, channels_last], ids=["contiguous", "channels_last"])
+def test_a_large_chain_is_rebuilt_bit_for_bit(cpu_backend, threads, arrange, dtype):
+    with safe_ops.patch():
+        y = chain(arrange(leaf(7, 101, 57, 55, dtype=dtype)), 2)
+        unpack = consume(y)
+    rebuilt, kernels = unpack()
+    assert kernels == 1
+    assert_same(rebuilt, y.detach())
+
+
 def test_views_and_several_consumers_share_one_rebuild():
     with safe_ops.patch():
         y = norm(leaf(4, 6, 5)).relu_()

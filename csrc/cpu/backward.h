@@ -16,6 +16,7 @@ struct Gate {
   using V = typename S::V;
   using Math = math::StageMath<S, kind>;
   static constexpr bool kReadsInput = kind != Act::None && !masked;
+  static constexpr bool kCostly = is_smooth(kind);
   const Math math;
   const void *dy, *residual;
   const uint8_t* mask;
@@ -25,7 +26,7 @@ struct Gate {
 
   template <bool flat, class Lanes>
   SAFE_OPS_INLINE V apply(const Lanes& lanes, V v, const V* k) const {
-    if constexpr (masked) return math.gate(read_mask<S>(mask, lanes.at), lanes.load(dy));
+    if constexpr (masked) return math.gate(read_mask(mask, lanes.at), lanes.load(dy));
     if constexpr (kReadsInput && !flat) {
       v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
       if (!has_mask(kind) && residual) v = Math::add(S::round(v), lanes.load(residual), S::splat(1));
@@ -45,7 +46,7 @@ auto with_gate(const Backward& call, F f) {
                   [&](auto kind) { return f(static_cast<Gate<S, decltype(kind)::value, false>*>(nullptr)); });
 }
 
-// Sums g and g * (x - mean) over a slice, and writes g to call.dresidual if there is one.
+// Sums g and g * (x - mean) over a slice, and writes a costly g to call.dresidual if there is one.
 template <class S, class G>
 void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kBackwardRows> table, Range channels,
                   const Slice& slice, int64_t index, int thread) {
@@ -53,11 +54,11 @@ void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kB
   const G gate(call);
   // With no x only dbias is wanted, and any readable tensor will do for the sum that nobody reads.
   const void* const x = call.stage.x ? call.stage.x : call.dy;
-  void* const out = call.dresidual;
+  const Sink<S> out(call.dresidual);
   partials.sum(channels, slice, index, thread, table, [&](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
     const V input = lanes.load(x);
     const V g = lanes.keep(gate.template apply<false>(lanes, input, k));
-    if (out) lanes.store(out, S::pack_exact(g));
+    if (G::kCostly && out.data) lanes.store(out, S::pack_exact(g));
     a += g;
     b = S::fma(g, lanes.keep(input - k[kMean]), b);
   });
@@ -65,26 +66,29 @@ void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kB
 
 // Writes dx and dresidual, whichever are asked for.
 template <class S, class G, Walk walk>
-void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRows> table, Range elements) {
+void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRows> table, Run elements) {
   using V = typename S::V;
   const G gate(call);
   const void* const x = call.stage.x;
-  void* const dx = call.dx;
-  void* const dresidual = call.dresidual;
+  const bool streams = call.dx != call.dy && plan.streams(sizeof(typename S::Element));
+  const Sink<S> dx(call.dx, elements.begin, streams), dresidual(call.dresidual, elements.begin, streams);
   if constexpr (walk == Walk::Flat) {
-    traverse<walk, true>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      lanes.prefetch(gate.dy, elements.ahead);
       lanes.store(dx, S::pack_exact(gate.template apply<true>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k)));
     });
-  } else if (call.training && dx && !dresidual) {
-    traverse<walk, true>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+  } else if (call.training && dx.data) {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      lanes.prefetch(x, elements.ahead), lanes.prefetch(gate.dy, elements.ahead);
       const V input = lanes.load(x), g = gate.template apply<false>(lanes, input, k);
+      if (dresidual.data) lanes.store(dresidual, S::pack_exact(g));
       lanes.store(dx, S::pack(G::Math::input_gradient(g, input, k[kMean], k[kScale], k[kOffset], k[kSlope])));
     });
   } else {
-    traverse<walk, false>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+    traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
       const V g = gate.template apply<false>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k);
-      if (dresidual) lanes.store(dresidual, S::pack_exact(g));
-      if (dx) lanes.store(dx, S::pack(g * k[kScale]));
+      if (dresidual.data) lanes.store(dresidual, S::pack_exact(g));
+      if (dx.data) lanes.store(dx, S::pack(g * k[kScale]));
     });
   }
 }
@@ -97,12 +101,11 @@ void run_backward(const Backward& call, Workspace& workspace) {
   const bool needs_terms = call.training && call.dx;
   const bool needs_sums = !call.totals && (needs_terms || call.dweight || call.dbias || call.sums);
 
-  // The first pass leaves g in memory when it is an output, or costs more to compute twice than to store.
+  // The first pass leaves g in memory when it costs more to compute twice than to store.
   Backward first = call, second = call;
-  const bool costly = !call.mask && (call.stage.act.kind == Act::Silu || call.stage.act.kind == Act::Hardswish);
-  if (needs_sums && (call.dresidual || (costly && call.dx))) {
+  if (needs_sums && is_smooth(call.stage.act.kind) && (call.dresidual || call.dx)) {
     second.dy = first.dresidual = call.dresidual ? call.dresidual : call.dx;
-    second.stage.act = {}, second.mask = nullptr, second.dresidual = nullptr;
+    second.stage.act = {}, second.dresidual = nullptr;
   }
 
   Table<S, kBackwardRows> table;
@@ -115,7 +118,7 @@ void run_backward(const Backward& call, Workspace& workspace) {
       return &write_gradient<S, std::remove_pointer_t<decltype(gate)>, decltype(walk)::value>;
     });
   });
-  const auto apply = [&](Range elements) {
+  const auto apply = [&](Run elements) {
     if (second.dx || second.dresidual) write(second, plan, table, elements);
   };
   Real* terms = needs_terms ? allocate<Real>(workspace, 2 * channel_count) : nullptr;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "../math/stage.h"
-#include "plan.h"
+#include "choose.h"
+#include "table.h"
 
 namespace safe_ops::cpu {
 namespace {
@@ -14,11 +15,7 @@ class StageRunner {
   StageRunner() = default;
 
   StageRunner(const Plan& plan, const Forward& call, int index, Workspace& workspace)
-      : plan_(&plan),
-        call_(&call),
-        stage_(&call.stages[index]),
-        residual_(index ? call.y : call.residual),
-        alpha_(index ? 1 : call.alpha) {
+      : plan_(&plan), call_(&call), stage_(&call.stages[index]), alpha_(index ? 1 : call.alpha) {
     if (stage_->constants) table_ = {plan, workspace};
     loop_ = with_walk(stage_->constants ? plan.walk : Walk::Flat, [&](auto walk) {
       return with_act(stage_->act.kind, [&](auto kind) { return &loop<decltype(walk)::value, decltype(kind)::value>; });
@@ -29,42 +26,44 @@ class StageRunner {
     if (stage_->constants) table_.fill(*plan_, channels, stage_->constants);
   }
 
-  void operator()(Range elements) const { loop_(*this, elements); }
+  void operator()(Run elements) const { (*this)(elements, call_->residual, call_->y); }
+  void operator()(Run elements, const void* residual, void* y) const { loop_(*this, elements, residual, y); }
 
  private:
   using V = typename S::V;
 
   template <Walk walk, Act kind>
-  static void loop(const StageRunner& self, Range elements) {
+  static void loop(const StageRunner& self, const Run elements, const void* const residual, void* const output) {
     using Math = math::StageMath<S, kind>;
     constexpr bool flat = walk == Walk::Flat;
     // Local copies: the compiler must assume that a store changes anything it reaches through a pointer.
     const Math math(self.stage_->act);
     const void* const x = self.stage_->x;
-    const void* const residual = self.residual_;
-    void* const y = self.call_->y;
+    // Neither the block between stages nor a tensor that this loop has just read gains from streaming.
+    const bool is_fresh = output == self.call_->y && output != x && output != residual;
+    const Sink<S> y(output, elements.begin, is_fresh && self.plan_->streams(sizeof(typename S::Element)));
+    const int64_t residual_ahead = residual == self.call_->residual ? elements.ahead : 0;
     const V alpha = S::splat(self.alpha_);
-    MaskWriter mask(self.call_->mask, elements.begin);
+    uint8_t* const mask = self.call_->mask;
 
     // Each flag is a bool, or a Constant in the common cases, whose loops then hold no tests.
     const auto run = [&](auto adds_before, auto adds_after, auto masks) SAFE_OPS_LAMBDA {
-      constexpr bool hot = !std::is_same_v<decltype(masks), bool>;
       const auto body = [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
-        const bool untouched = flat && hot && !adds_before;
+        const bool untouched = flat && !std::is_same_v<decltype(masks), bool> && !adds_before;
+        lanes.prefetch(x, elements.ahead);
+        if (adds_before) lanes.prefetch(residual, residual_ahead);
         V v = lanes.load(x);
         if (!flat) v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
         if (adds_before) v = Math::add(flat ? v : S::round(v), lanes.load(residual), alpha);
         if (!untouched) v = Math::as_input(v);
         if constexpr (has_mask(kind)) {
-          if (masks) mask.append(lanes.bits(math.passes(v)), lanes.count);
+          if (masks) write_mask<S>(mask, lanes, math.passes(v));
         }
         v = math.value(v);
         if (adds_after) v = Math::add(S::round(v), lanes.load(residual), alpha);
         lanes.store(y, untouched && kind == Act::Relu ? S::pack_exact(v) : S::pack(v));
       };
-      traverse<walk, hot>(*self.plan_, self.table_, elements, body, [&]() SAFE_OPS_LAMBDA {
-        if (has_mask(kind) && masks) mask.drain();
-      });
+      traverse<walk>(*self.plan_, self.table_, elements, body);
     };
     constexpr Constant<true> yes;
     constexpr Constant<false> no;
@@ -81,16 +80,14 @@ class StageRunner {
     } else {
       run(before, after, masks);
     }
-    mask.flush();
   }
 
   const Plan* plan_;
   const Forward* call_;
   const Stage* stage_;
-  const void* residual_;
   double alpha_;
   Table<S, 3> table_;
-  void (*loop_)(const StageRunner&, Range);
+  void (*loop_)(const StageRunner&, Run, const void*, void*);
 };
 
 template <class S>
@@ -104,11 +101,16 @@ void run_forward(const Forward& call, Workspace& workspace) {
     runners[i].load_constants({0, call.shape.channels});
   }
   if (count == 1) return plan.spread(runners[0]);
-  // The stages hand over through y, a block at a time, so y goes to memory once.
+  // The stages hand over through a block that stays in the first-level cache, and the last one writes y.
   plan.spread([&](Range share) {
-    constexpr int64_t block = 16384;
+    constexpr int64_t block = 2048;
+    alignas(64) typename S::Element carried[block];
     for (int64_t at = share.begin; at < share.end; at += block) {
-      for (int i = 0; i < count; ++i) runners[i]({at, std::min(at + block, share.end)});
+      // The address that the block would have as part of a whole tensor.
+      void* const as_tensor = reinterpret_cast<void*>(uintptr_t(carried) - at * sizeof *carried);
+      const Run elements{{at, std::min(at + block, share.end)}};
+      for (int i = 0; i < count; ++i)
+        runners[i](elements, i ? as_tensor : call.residual, i + 1 < count ? as_tensor : call.y);
     }
   });
 }

@@ -1,10 +1,28 @@
 // Moving one vector, or its mask bits, between registers and a tensor. Included through isa.h.
 #pragma once
 
-#include "simd.h"
+#include "dtypes.h"
 
 namespace safe_ops::cpu {
 namespace {
+
+SAFE_OPS_INLINE uint32_t first_lanes(int count) {
+  return (1u << count) - 1;
+}
+
+// A tensor that a loop writes to.
+template <class S>
+struct Sink {
+  typename S::Element* data;
+  bool streams = false;
+
+  SAFE_OPS_INLINE explicit Sink(void* tensor) : data(static_cast<typename S::Element*>(tensor)) {}
+
+  // For the vectors from element `begin` on, which bypass the cache if that is `wanted` and they are aligned.
+  SAFE_OPS_INLINE Sink(void* tensor, int64_t begin, bool wanted) : Sink(tensor) {
+    streams = wanted && data && reinterpret_cast<uintptr_t>(data + begin) % sizeof(typename S::Packed) == 0;
+  }
+};
 
 // A full vector, starting at element `at`.
 template <class S>
@@ -16,11 +34,15 @@ struct Whole {
   SAFE_OPS_INLINE V load(const void* tensor) const {
     return S::unpack(read<typename S::Packed>(static_cast<const typename S::Element*>(tensor) + at));
   }
-  SAFE_OPS_INLINE void store(void* tensor, typename S::Packed value) const {
-    write(static_cast<typename S::Element*>(tensor) + at, value);
+  SAFE_OPS_INLINE void store(Sink<S> sink, typename S::Packed value) const {
+    sink.streams ? stream(sink.data + at, value) : write(sink.data + at, value);
   }
   SAFE_OPS_INLINE V keep(V v) const { return v; }
-  SAFE_OPS_INLINE uint32_t bits(typename S::Condition condition) const { return sign_bits(condition); }
+  // Into the second-level cache. The address may lie beyond the tensor.
+  SAFE_OPS_INLINE void prefetch(const void* tensor, int64_t ahead) const {
+    const uintptr_t address = uintptr_t(tensor) + (at + ahead) * sizeof(typename S::Element);
+    __builtin_prefetch(reinterpret_cast<const void*>(address), /*write=*/0, /*locality=*/2);
+  }
 };
 
 // The last `count` elements of a run. The other lanes hold whatever follows, until keep() zeroes them.
@@ -38,15 +60,13 @@ struct Part {
     copy(staged, static_cast<const Element*>(tensor) + at);
     return Whole<S>{0}.load(staged);
   }
-  SAFE_OPS_INLINE void store(void* tensor, typename S::Packed value) const {
+  SAFE_OPS_INLINE void store(Sink<S> sink, typename S::Packed value) const {
     Element staged[S::kLanes];
     write(staged, value);
-    copy(static_cast<Element*>(tensor) + at, staged);
+    copy(sink.data + at, staged);
   }
-  SAFE_OPS_INLINE V keep(V v) const { return S::from_bits((1u << count) - 1) ? v : V{}; }
-  SAFE_OPS_INLINE uint32_t bits(typename S::Condition condition) const {
-    return sign_bits(condition) & ((1u << count) - 1);
-  }
+  SAFE_OPS_INLINE V keep(V v) const { return S::select(first_lanes(count), v, V{}); }
+  SAFE_OPS_INLINE void prefetch(const void*, int64_t) const {}
 
  private:
   // One move for each set bit of the count: masked stores are slow on AVX2, and absent for 16-bit lanes.
@@ -60,63 +80,36 @@ struct Part {
   }
 };
 
-struct Nothing {
-  SAFE_OPS_INLINE void operator()() const {}
-};
+// Calls body(lanes) for the whole vectors from `at` that end by `end`, and moves `at` past them.
+template <class S, class Body>
+SAFE_OPS_INLINE void each_whole(int64_t& at, int64_t end, Body body) {
+  for (const int64_t last = end - S::kLanes; at <= last; at += S::kLanes) body(Whole<S>{at});
+}
 
-// Calls body(lanes) for each vector of the elements [begin, end) of a tensor that has `numel`, and pause() at
-// least once every 32 elements. Only `hot` loops are unrolled, which keeps the build short.
-template <class S, bool hot, class Body, class Pause = Nothing>
-SAFE_OPS_INLINE void each_vector(int64_t begin, int64_t end, int64_t numel, Body body, Pause pause = {}) {
-  if constexpr (hot && S::kTuned) {
-    for (const int64_t last = end - 32; begin <= last; begin += 32) {
-#pragma GCC unroll 4
-      for (int lane = 0; lane < 32; lane += S::kLanes) body(Whole<S>{begin + lane});
-      pause();
-    }
-    for (const int64_t last = end - S::kLanes; begin <= last; begin += S::kLanes) body(Whole<S>{begin});
-  } else {
-    for (const int64_t last = end - S::kLanes; begin <= last; begin += S::kLanes) {
-      body(Whole<S>{begin});
-      pause();
-    }
-  }
+// Calls body(lanes) for each vector of the elements [begin, end) of a tensor that has `numel`.
+template <class S, class Body>
+SAFE_OPS_INLINE void each_vector(int64_t begin, int64_t end, int64_t numel, Body body) {
+  each_whole<S>(begin, end, body);
   if (begin < end) body(Part<S>{begin, int(end - begin), begin + S::kLanes <= numel});
-  pause();
 }
 
-template <class S>
-SAFE_OPS_INLINE typename S::Condition read_mask(const uint8_t* mask, int64_t at) {
-  return S::from_bits(read<uint32_t>(mask + (at >> 3)) >> (at & 7));
+SAFE_OPS_INLINE uint32_t read_mask(const uint8_t* mask, int64_t at) {
+  return read<uint32_t>(mask + (at >> 3)) >> (at & 7);
 }
 
-// Appends bits to a mask from a byte boundary on, and touches no byte beyond the last bit.
-class MaskWriter {
- public:
-  SAFE_OPS_INLINE MaskWriter(uint8_t* mask, int64_t begin) : next_(mask ? mask + begin / 8 : nullptr) {}
-
-  SAFE_OPS_INLINE void append(uint32_t bits, int count) {
-    pending_ |= uint64_t(bits) << filled_;
-    filled_ += count;
+// For a run of vectors that starts on a byte of the mask. It touches no byte beyond the last bit.
+template <class S, class Lanes>
+SAFE_OPS_INLINE void write_mask(uint8_t* mask, const Lanes& lanes, typename S::Condition condition) {
+  uint8_t* const to = mask + (lanes.at >> 3);
+  const uint32_t bits = sign_bits(condition) & first_lanes(lanes.count);
+  if (S::kLanes < 8 && lanes.at % 8) {
+    *to |= bits << lanes.at % 8;
+  } else if (lanes.count <= 8) {
+    *to = uint8_t(bits);
+  } else {
+    write(to, uint16_t(bits));
   }
-
-  // Must follow every 32 bits at the most.
-  SAFE_OPS_INLINE void drain() {
-    if (filled_ >= 32) {
-      write(next_, uint32_t(pending_));
-      next_ += 4, pending_ >>= 32, filled_ -= 32;
-    }
-  }
-
-  SAFE_OPS_INLINE void flush() {
-    for (; filled_ > 0; filled_ -= 8, pending_ >>= 8) *next_++ = uint8_t(pending_);
-  }
-
- private:
-  uint8_t* next_;
-  uint64_t pending_ = 0;
-  int filled_ = 0;
-};
+}
 
 }  // namespace
 }  // namespace safe_ops::cpu

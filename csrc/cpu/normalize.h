@@ -16,7 +16,7 @@ class Statistics {
       : plan_(plan),
         x_(x),
         partials_(plan, workspace),
-        pivot_stride_(Table<S, 1>::stride_for(plan)),
+        pivot_stride_(plan.padded_width()),
         pivots_(plan, 2 * pivot_stride_, workspace) {}
 
   // Leaves the mean and the squared deviations of slice `index` in its partials.
@@ -43,6 +43,7 @@ class Statistics {
     table.fill(plan_, channels, pivots);
     sum(channels, slice, index, thread, table);
     const double count = plan_.count(slice);
+#pragma omp simd
     for (int64_t c = channels.begin; c < channels.end; ++c) {
       const auto moments = math::Moments::around(pivots[c], count, first[c], second[c]);
       first[c] = moments.mean, second[c] = moments.squares;
@@ -59,6 +60,7 @@ class Statistics {
       const double more = plan_.count(plan_.slice(s));
       const double* other_mean = partials_.first(s);
       const double* other_squares = partials_.second(s);
+#pragma omp simd
       for (int64_t c = channels.begin; c < channels.end; ++c) {
         math::Moments merged{count, mean[c], squares[c]};
         merged.merge({more, other_mean[c], other_squares[c]});
@@ -125,7 +127,7 @@ void run_moments(Shape shape, const void* x, double* out, Workspace& workspace) 
           out[c] = batch.mean, out[shape.channels + c] = batch.squares;
         });
       },
-      [](Range) {});
+      [](Run) {});
   out[2 * shape.channels] = double(shape.per_channel());
 }
 

@@ -1,5 +1,5 @@
-// One vector of each dtype, held as float (double for float64). Written with the vector extensions of GCC and
-// Clang; intrinsics appear only where those have no spelling or compile badly. Included through isa.h.
+// Vectors, and all that differs between instruction sets. Written with the vector extensions of GCC and Clang;
+// intrinsics appear only where those have no spelling or compile badly. Included through isa.h.
 #pragma once
 
 namespace safe_ops::cpu {
@@ -38,8 +38,29 @@ SAFE_OPS_INLINE V first_if_less(V a, V b) {
   return a < b ? a : b;
 }
 
+// The lanes of a vector that a comparison chose, or that have their bit set in a word.
+template <class Condition, class V>
+SAFE_OPS_INLINE V select(Condition chosen, V yes, V no) {
+  return chosen ? yes : no;
+}
+
+template <class Condition, size_t... lane>
+SAFE_OPS_INLINE Condition has_bit(uint32_t bits, std::index_sequence<lane...>) {
+  constexpr Condition weights{(1 << lane)...};
+  return (std::decay_t<decltype(weights[0])>(bits) & weights) == weights;
+}
+
+template <class V>
+SAFE_OPS_INLINE V select(uint32_t bits, V yes, V no) {
+  return has_bit<decltype(yes < no)>(bits, std::make_index_sequence<sizeof(V) / sizeof(yes[0])>{}) ? yes : no;
+}
+
 #if SAFE_OPS_VECTOR_BYTES == 64
 
+SAFE_OPS_INLINE F32 select(uint32_t bits, F32 yes, F32 no) {
+  asm("" : "+v"(yes));  // or this becomes a masked load, which cannot start until the bits are known
+  return _mm512_mask_blend_ps(bits, no, yes);
+}
 SAFE_OPS_INLINE F32 fused_multiply_add(F32 a, F32 b, F32 c) {
   return _mm512_fmadd_ps(a, b, c);
 }
@@ -59,10 +80,12 @@ SAFE_OPS_INLINE uint32_t sign_bits(I64 v) {
   return _mm512_movepi64_mask((__m512i)v);
 }
 SAFE_OPS_INLINE U32 to_high_halves(U16 v) {
-  return (U32)_mm512_cvtepu16_epi32((__m256i)v) << 16;
+  const U32 scatter = U32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+  return (U32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)scatter, _mm512_castsi256_si512((__m256i)v));
 }
 SAFE_OPS_INLINE U16 high_halves(U32 v) {
-  return __builtin_convertvector(v >> 16, U16);
+  const U32 gather = 0x00030001 + U32{0, 1, 2, 3, 4, 5, 6, 7} * 0x00040004;
+  return (U16)_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)gather, (__m512i)v));
 }
 SAFE_OPS_INLINE F32 from_half(U16 v) {
   return _mm512_cvtph_ps((__m256i)v);
@@ -152,116 +175,23 @@ SAFE_OPS_INLINE U16 to_half(F32 v) {
 
 #endif
 
-// The arithmetic that csrc/math asks for, and lane-wise helpers.
-template <class Real_, class V_, class Condition_>
-struct Arithmetic {
-  using Real = Real_;
-  using V = V_;
-  using Condition = Condition_;
-  static constexpr int kLanes = sizeof(V) / sizeof(Real);
-  static constexpr bool kRoundingKeepsSign = true;
-  static constexpr bool kTuned = kVectorBytes > 16 && sizeof(Real) == 4;  // worth more code: see each_vector
+// Stores an aligned vector without first fetching its cache line, and without keeping it in the cache.
+template <class Packed>
+SAFE_OPS_INLINE void stream(void* to, Packed value) {
+#if SAFE_OPS_VECTOR_BYTES > 16
+  if constexpr (sizeof value == 64) _mm512_stream_si512(static_cast<__m512i*>(to), (__m512i)value);
+  if constexpr (sizeof value == 32) _mm256_stream_si256(static_cast<__m256i*>(to), (__m256i)value);
+  if constexpr (sizeof value == 16) _mm_stream_si128(static_cast<__m128i*>(to), (__m128i)value);
+#else
+  write(to, value);
+#endif
+}
 
-  SAFE_OPS_INLINE static V splat(Real value) { return value - V{}; }
-  SAFE_OPS_INLINE static V fma(V a, V b, V c) { return fused_multiply_add(a, b, c); }
-  SAFE_OPS_INLINE static V at_least(V v, V low) { return first_if_greater(low, v); }
-  SAFE_OPS_INLINE static V at_most(V v, V high) { return first_if_less(high, v); }
-
-  SAFE_OPS_INLINE static V exp(V v) {
-    if constexpr (std::is_same_v<Real, double>) {
-      for (int lane = 0; lane < kLanes; ++lane) v[lane] = std::exp(v[lane]);
-      return v;
-    } else {
-      // e^v = 2^n * e^r with |r| <= ln(2) / 2. At the upper clamp n is 128, whose power has the bits of inf.
-      v = at_most(at_least(v, splat(-87.f)), splat(89.f));
-      const V magic = splat(0x1.8p23f + 127);  // adding it rounds to an integer, and biases the exponent
-      const V biased = fma(v, splat(1.44269504f), magic);
-      const V n = biased - magic;
-      const V r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), v));
-      // A minimax fit, with relative error 1e-7, grouped so that few operations wait for one another.
-      const V square = r * r, power = (V)((U32)biased << 23);
-      const V tail = fma(fma(splat(0.00831250782f), r, splat(0.0418902727f)), square,
-                         fma(splat(0.166671151f), r, splat(0.499992307f)));
-      return fma(tail, square, r + splat(1.f)) * power;
-    }
-  }
-
-  // Where bit `lane` of `bits` is set.
-  SAFE_OPS_INLINE static Condition from_bits(uint32_t bits) {
-    using Integer = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
-    constexpr Condition weights = lane_weights(std::make_index_sequence<kLanes>{});
-    return (Integer(bits) & weights) == weights;
-  }
-
-  SAFE_OPS_INLINE static Real sum(V v) {
-    Real lanes[kLanes];
-    write(lanes, v);
-#pragma GCC unroll 4
-    for (int width = kLanes / 2; width > 0; width /= 2) {
-#pragma GCC unroll 8
-      for (int lane = 0; lane < width; ++lane) lanes[lane] += lanes[lane + width];
-    }
-    return lanes[0];
-  }
-
- private:
-  template <size_t... lane>
-  SAFE_OPS_INLINE static constexpr Condition lane_weights(std::index_sequence<lane...>) {
-    return Condition{(1 << lane)...};
-  }
-};
-
-// A dtype adds: Element (its storage), Packed (one vector of those), and conversions. `pack_exact` is for
-// values that are already rounded.
-template <class Real, class V, class Condition>
-struct FullPrecision : Arithmetic<Real, V, Condition> {
-  using Element = Real;
-  using Packed = V;
-  SAFE_OPS_INLINE static V unpack(V v) { return v; }
-  SAFE_OPS_INLINE static V pack(V v) { return v; }
-  SAFE_OPS_INLINE static V pack_exact(V v) { return v; }
-  SAFE_OPS_INLINE static V round(V v) { return v; }
-};
-
-struct Float : FullPrecision<float, F32, I32> {};
-struct Double : FullPrecision<double, F64, I64> {};
-
-struct BFloat16 : Arithmetic<float, F32, I32> {
-  using Element = uint16_t;
-  using Packed = U16;
-  SAFE_OPS_INLINE static V unpack(U16 v) { return (V)to_high_halves(v); }
-  SAFE_OPS_INLINE static U16 pack(V v) { return high_halves(to_nearest_even(v)); }
-  SAFE_OPS_INLINE static U16 pack_exact(V v) { return high_halves((U32)v); }
-  SAFE_OPS_INLINE static V round(V v) { return (V)(to_nearest_even(v) & 0xffff0000); }
-
- private:
-  // NaN survives because none has a payload in its low half: see math::plain.
-  SAFE_OPS_INLINE static U32 to_nearest_even(V v) { return (U32)v + 0x7fff + ((U32)v >> 16 & 1); }
-};
-
-struct Half : Arithmetic<float, F32, I32> {
-  using Element = uint16_t;
-  using Packed = U16;
-  static constexpr bool kRoundingKeepsSign = false;
-  static constexpr bool kTuned = false;
-  SAFE_OPS_INLINE static V unpack(U16 v) { return from_half(v); }
-  SAFE_OPS_INLINE static U16 pack(V v) { return to_half(v); }
-  SAFE_OPS_INLINE static U16 pack_exact(V v) { return to_half(v); }
-  SAFE_OPS_INLINE static V round(V v) { return from_half(to_half(v)); }
-};
-
-template <class F>
-void with_dtype(Dtype dtype, F f) {
-  switch (dtype) {
-    case Dtype::Float:
-      return f(Float{});
-    case Dtype::Double:
-      return f(Double{});
-    case Dtype::BFloat16:
-      return f(BFloat16{});
-    case Dtype::Half:
-      return f(Half{});
-  }
+// Other threads are sure to see what was streamed only after this.
+SAFE_OPS_INLINE void finish_streaming() {
+#if SAFE_OPS_VECTOR_BYTES > 16
+  _mm_sfence();
+#endif
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Two sums a channel, over one slice. Included through isa.h.
 #pragma once
 
-#include "plan.h"
+#include "choose.h"
+#include "table.h"
 
 namespace safe_ops::cpu {
 namespace {
@@ -14,7 +15,7 @@ class Partials {
 
   Partials(const Plan& plan, Workspace& workspace)
       : plan_(plan),
-        stride_(Table<S, 2>::stride_for(plan)),
+        stride_(plan.padded_width()),
         results_(allocate<double>(workspace, 2 * plan.slices * plan.shape.channels)),
         columns_(plan, plan.walk == Walk::Columns ? 2 * stride_ : 0, workspace) {}
 
@@ -37,6 +38,9 @@ class Partials {
 
  private:
   using V = typename S::V;
+  // A slice is read as a few parts side by side, each in order, so that the constants and the sums are fetched
+  // once for several vectors.
+  static constexpr int kParts = 4;
 
   template <int kRows, class Add>
   SAFE_OPS_INLINE void sum_planes(Range channels, const Slice part, Table<S, kRows> table, Add add, double* out_a,
@@ -44,22 +48,26 @@ class Partials {
     const int64_t inner = plan_.shape.inner, sample = plan_.shape.channels * inner, numel = plan_.numel;
     V sums[kMaxGroup][2], k[kRows];
     for (int64_t i = 0; i < channels.size(); ++i) sums[i][0] = sums[i][1] = V{};
-    for (int64_t n = part.rows.begin; n < part.rows.end; ++n) {
-      int64_t plane = n * sample + channels.begin * inner;
-      for (int64_t i = 0; i < channels.size(); ++i, plane += inner) {
+    const auto sum_parts = [&](int64_t at, int64_t end, int64_t gap, auto parts, V* total) SAFE_OPS_LAMBDA {
+      // Short runs start from zero: after an outlier, a long one would round every term the same way.
+      for (constexpr int64_t run = 16 * S::kLanes; at < end; at += run) {
+        V a[2] = {}, b[2] = {};  // two pairs take turns, so that an addition need not wait for the one before
+        each_vector<S>(at, std::min(at + run, end), numel - (parts - 1) * gap, [&](auto lanes) SAFE_OPS_LAMBDA {
+#pragma GCC unroll 4
+          for (int p = 0; p < decltype(parts)::value; ++p, lanes.at += gap) add(lanes, k, a[p % 2], b[p % 2]);
+        });
+        total[0] += a[0] + a[1], total[1] += b[0] + b[1];
+      }
+    };
+    // The parts are the planes of several samples, or else the quarters of one.
+    for (int64_t n = part.rows.begin, samples; n < part.rows.end; n += samples) {
+      samples = part.rows.end - n >= kParts ? kParts : 1;
+      const int64_t size = part.span.size(), length = samples > 1 ? size : size / (kParts * S::kLanes) * S::kLanes;
+      int64_t start = n * sample + channels.begin * inner + part.span.begin;
+      for (int64_t i = 0; i < channels.size(); ++i, start += inner) {
         table.broadcast(channels.begin + i, k);
-        // Short runs start from zero: after an outlier, a long one would round every term the same way.
-        constexpr int64_t run = 64 * S::kLanes;
-        for (int64_t at = plane + part.span.begin, end = plane + part.span.end; at < end; at += run) {
-          // Two pairs of sums take turns, so that each addition need not wait for the one before.
-          V a = {}, b = {}, other_a = {}, other_b = {};
-          each_vector<S, true>(at, std::min(at + run, end), numel, [&](auto lanes) SAFE_OPS_LAMBDA {
-            V new_a = other_a, new_b = other_b;
-            add(lanes, k, new_a, new_b);
-            other_a = a, other_b = b, a = new_a, b = new_b;
-          });
-          sums[i][0] += a + other_a, sums[i][1] += b + other_b;
-        }
+        sum_parts(start, start + length, samples > 1 ? sample : length, Constant<kParts>{}, sums[i]);
+        if (samples == 1) sum_parts(start + kParts * length, start + size, 0, Constant<1>{}, sums[i]);
       }
     }
     for (int64_t i = 0; i < channels.size(); ++i) {
@@ -68,15 +76,13 @@ class Partials {
     }
   }
 
-  // Reads the slice as a few parts side by side, each in order, so that the constants and the sums are fetched
-  // once for several rows.
   template <int kRows, class Add>
   SAFE_OPS_INLINE void sum_columns(Range rows, Table<S, kRows> table, Add add, Real* sums_a, Real* sums_b) const {
     const int64_t width = plan_.width, numel = plan_.numel, end = std::min(rows.end * width, numel);
     std::fill_n(sums_a, 2 * stride_, Real(0));
     const auto sum_rows = [&](int64_t start, int64_t gap, auto parts) SAFE_OPS_LAMBDA {
       const int64_t room = numel - (parts - 1) * gap;
-      each_vector<S, false>(start, std::min(start + width, end), room, [&](auto lanes) SAFE_OPS_LAMBDA {
+      each_vector<S>(start, std::min(start + width, end), room, [&](auto lanes) SAFE_OPS_LAMBDA {
         const int64_t column = lanes.at - start;
         V k[kRows], a = {}, b = {};
         table.load(column, k);
@@ -86,10 +92,9 @@ class Partials {
         write(sums_b + column, read<V>(sums_b + column) + b);
       });
     };
-    constexpr int parts = 4;
-    const int64_t begin = rows.begin * width, gap = (end - begin) / width / parts * width;
-    for (int64_t start = begin; start < begin + gap; start += width) sum_rows(start, gap, Constant<parts>{});
-    for (int64_t start = begin + parts * gap; start < end; start += width) sum_rows(start, 0, Constant<1>{});
+    const int64_t begin = rows.begin * width, gap = (end - begin) / width / kParts * width;
+    for (int64_t start = begin; start < begin + gap; start += width) sum_rows(start, gap, Constant<kParts>{});
+    for (int64_t start = begin + kParts * gap; start < end; start += width) sum_rows(start, 0, Constant<1>{});
   }
 
   __attribute__((noinline)) void fold(const Real* columns, double* out) const {

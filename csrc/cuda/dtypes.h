@@ -45,6 +45,7 @@ struct Arithmetic {
   SAFE_OPS_INLINE static V splat(double v) { return V(v); }
   SAFE_OPS_INLINE static V fma(V a, V b, V c) { return std::fma(a, b, c); }
   SAFE_OPS_INLINE static V exp(V v) { return std::exp(v); }
+  SAFE_OPS_INLINE static V select(bool chosen, V yes, V no) { return chosen ? yes : no; }
   SAFE_OPS_INLINE static V at_least(V v, V low) { return low > v ? low : v; }
   SAFE_OPS_INLINE static V at_most(V v, V high) { return high < v ? high : v; }
 };

@@ -1,6 +1,6 @@
 // The per-element formulas of every back end.
 //
-// `M` supplies the arithmetic: V (a scalar or a vector of Real), splat, fma, exp, at_least and at_most (which
+// `M` supplies the arithmetic: V (a scalar or a vector of Real), splat, fma, exp, select, at_least and at_most (which
 // give their first argument if it is NaN or equals the bound), round (to the tensor's dtype and back) and
 // kRoundingKeepsSign (rounding turns no normal number into zero). Build without floating-point contraction: a rebuilt
 // tensor must have the bits of the first one, whichever loop computed it.
@@ -63,9 +63,9 @@ struct StageMath {
   template <class Condition>
   SAFE_OPS_INLINE V gate(Condition passed, V dy) const {
     if constexpr (kind == Act::Leaky) {
-      return passed ? dy : M::round(dy * a);
+      return M::select(passed, dy, M::round(dy * a));
     } else {
-      return passed ? dy : M::splat(0);
+      return M::select(passed, dy, M::splat(0));
     }
   }
 

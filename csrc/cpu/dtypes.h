@@ -1,0 +1,101 @@
+// One vector of each dtype, held as float (double for float64). Included through isa.h.
+#pragma once
+
+#include "simd.h"
+
+namespace safe_ops::cpu {
+namespace {
+
+// The arithmetic that csrc/math asks for, and lane-wise helpers.
+template <class Real_, class V_, class Condition_>
+struct Arithmetic {
+  using Real = Real_;
+  using V = V_;
+  using Condition = Condition_;
+  static constexpr int kLanes = sizeof(V) / sizeof(Real);
+  static constexpr bool kRoundingKeepsSign = true;
+  static constexpr bool kTuned = kVectorBytes > 16 &&
+                                 sizeof(Real) == 4;  // worth a loop of its own for each common case
+
+  SAFE_OPS_INLINE static V splat(Real value) { return value - V{}; }
+  SAFE_OPS_INLINE static V fma(V a, V b, V c) { return fused_multiply_add(a, b, c); }
+  SAFE_OPS_INLINE static V at_least(V v, V low) { return first_if_greater(low, v); }
+  SAFE_OPS_INLINE static V at_most(V v, V high) { return first_if_less(high, v); }
+
+  template <class Chosen>
+  SAFE_OPS_INLINE static V select(Chosen chosen, V yes, V no) {
+    return cpu::select(chosen, yes, no);
+  }
+
+  SAFE_OPS_INLINE static V exp(V v) {
+    if constexpr (std::is_same_v<Real, double>) {
+      for (int lane = 0; lane < kLanes; ++lane) v[lane] = std::exp(v[lane]);
+      return v;
+    } else {
+      // e^v = 2^n * e^r with |r| <= ln(2) / 2. At the upper clamp n is 128, whose power has the bits of inf.
+      v = at_most(at_least(v, splat(-87.f)), splat(89.f));
+      const V magic = splat(0x1.8p23f + 127);  // adding it rounds to an integer, and biases the exponent
+      const V biased = fma(v, splat(1.44269504f), magic);
+      const V n = biased - magic;
+      const V r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), v));
+      // A minimax fit, with relative error 1e-7, grouped so that few operations wait for one another.
+      const V square = r * r, power = (V)((U32)biased << 23);
+      const V tail = fma(fma(splat(0.00831250782f), r, splat(0.0418902727f)), square,
+                         fma(splat(0.166671151f), r, splat(0.499992307f)));
+      return fma(tail, square, r + splat(1.f)) * power;
+    }
+  }
+
+  SAFE_OPS_INLINE static Real sum(V v) {
+    Real lanes[kLanes];
+    write(lanes, v);
+#pragma GCC unroll 4
+    for (int width = kLanes / 2; width > 0; width /= 2) {
+#pragma GCC unroll 8
+      for (int lane = 0; lane < width; ++lane) lanes[lane] += lanes[lane + width];
+    }
+    return lanes[0];
+  }
+};
+
+// A dtype adds: Element (its storage), Packed (one vector of those), and conversions. `pack_exact` is for
+// values that are already rounded.
+template <class Real, class V, class Condition>
+struct FullPrecision : Arithmetic<Real, V, Condition> {
+  using Element = Real;
+  using Packed = V;
+  SAFE_OPS_INLINE static V unpack(V v) { return v; }
+  SAFE_OPS_INLINE static V pack(V v) { return v; }
+  SAFE_OPS_INLINE static V pack_exact(V v) { return v; }
+  SAFE_OPS_INLINE static V round(V v) { return v; }
+};
+
+struct Float : FullPrecision<float, F32, I32> {};
+struct Double : FullPrecision<double, F64, I64> {};
+
+struct BFloat16 : Arithmetic<float, F32, I32> {
+  using Element = uint16_t;
+  using Packed = U16;
+  SAFE_OPS_INLINE static V unpack(U16 v) { return (V)to_high_halves(v); }
+  SAFE_OPS_INLINE static U16 pack(V v) { return high_halves(to_nearest_even(v)); }
+  SAFE_OPS_INLINE static U16 pack_exact(V v) { return high_halves((U32)v); }
+  SAFE_OPS_INLINE static V round(V v) { return (V)(to_nearest_even(v) & 0xffff0000); }
+
+ private:
+  // NaN survives because none has a payload in its low half: see math::plain.
+  SAFE_OPS_INLINE static U32 to_nearest_even(V v) { return (U32)v + 0x7fff + ((U32)v >> 16 & 1); }
+};
+
+struct Half : Arithmetic<float, F32, I32> {
+  using Element = uint16_t;
+  using Packed = U16;
+  static constexpr bool kRoundingKeepsSign = false;
+  static constexpr bool kTuned = false;
+  SAFE_OPS_INLINE static V unpack(U16 v) { return from_half(v); }
+  SAFE_OPS_INLINE static U16 pack(V v) { return to_half(v); }
+  SAFE_OPS_INLINE static U16 pack_exact(V v) { return to_half(v); }
+  SAFE_OPS_INLINE static V round(V v) { return from_half(to_half(v)); }
+};
+
+}  // namespace
+}  // namespace safe_ops::cpu
