@@ -5,28 +5,27 @@ from typing import TypeVar
 
 import torch
 
-from . import _compat, _forward, _fusion, nn
-from ._forward import converted_forward as converted_forward
+from . import _compat, _foreign, _forward, _fusion, nn
 from ._parameters import Policy, check_policy
 from .nn import _leaf
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_ACTIVATIONS = ("ReLU", "LeakyReLU", "ReLU6", "SiLU", "Hardswish")
-_NAMES = (*_ACTIVATIONS, "BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm")
-SAFE_CLASS: dict[type, type] = {getattr(torch.nn, name): getattr(nn, name) for name in _NAMES}
+SAFE_CLASS: dict[type, type] = {
+    getattr(torch.nn, safe.__name__): safe for safe in (*_fusion.ACTIVATIONS, *_fusion.NORMS)
+}
 STOCK_CLASS = {safe: stock for stock, safe in SAFE_CLASS.items()}
 
 
 def _safe_class(module: torch.nn.Module) -> type | None:
-    if _fusion.class_name(module) == _fusion.TIMM_SYNC_BATCH_NORM_ACT:
+    if _foreign.name_of(type(module)) == _foreign.TIMM_SYNC_BATCH_NORM_ACT:
         return nn.TimmSyncBatchNormAct
     return SAFE_CLASS.get(type(module))
 
 
 def _stock_class(module: torch.nn.Module) -> type | None:
     if type(module) is nn.TimmSyncBatchNormAct:
-        return pkgutil.resolve_name(_fusion.TIMM_SYNC_BATCH_NORM_ACT)
+        return pkgutil.resolve_name(_foreign.TIMM_SYNC_BATCH_NORM_ACT)
     return STOCK_CLASS.get(type(module))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _compat, _fused, _ops, nn
+from . import _compat, _foreign, _fused, _ops, nn
 from ._compat import is_observed
 from ._fused import Activation
 from .nn._batchnorm import SafeBatchNorm
@@ -84,19 +84,11 @@ def _frozen_batch_norm(module: Any, x: Any) -> Any:
     return type(module).forward(module, x)
 
 
-TIMM_BATCH_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
-TIMM_SYNC_BATCH_NORM_ACT = "timm.layers.norm_act.SyncBatchNormAct"
-FROZEN_BATCH_NORM = "torchvision.ops.misc.FrozenBatchNorm2d"
 _BY_NAME = {
-    TIMM_BATCH_NORM_ACT: _timm_batch_norm_act,
-    FROZEN_BATCH_NORM: _frozen_batch_norm,
+    _foreign.TIMM_BATCH_NORM_ACT: _timm_batch_norm_act,
+    _foreign.FROZEN_BATCH_NORM: _frozen_batch_norm,
     "safe_ops.nn.TimmSyncBatchNormAct": _timm_sync_batch_norm_act,
 }
-
-
-def class_name(module: torch.nn.Module) -> str:
-    """Other libraries' classes are known by name, so that neither needs to be installed."""
-    return f"{type(module).__module__}.{type(module).__qualname__}"
 
 
 def is_sequential(module: torch.nn.Module) -> bool:
@@ -104,4 +96,4 @@ def is_sequential(module: torch.nn.Module) -> bool:
 
 
 def fused_forward(module: torch.nn.Module) -> Callable[..., Any] | None:
-    return _sequential if is_sequential(module) else _BY_NAME.get(class_name(module))
+    return _sequential if is_sequential(module) else _BY_NAME.get(_foreign.name_of(type(module)))

@@ -16,6 +16,7 @@ from torch import Tensor
 from . import _compat, _parameters
 from ._compat import Hooks
 from ._loader import native
+from ._shims import Shims
 
 
 class Settings(NamedTuple):
@@ -163,37 +164,12 @@ class _InheritingThread(threading.Thread):
             return super().run()
 
 
-class _Shims:
-    """Replaces a few of PyTorch's attributes while any thread has a scope. They act in those threads alone."""
-
-    def __init__(self, replacements: dict[tuple[object, str], object]) -> None:
-        self._replacements = replacements
-        self._originals: dict[tuple[object, str], object] = {}
-        self._users = 0
-        self._lock = threading.RLock()
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                for place, replacement in self._replacements.items():
-                    self._originals[place] = getattr(*place)
-                    setattr(*place, replacement)
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                for place, original in self._originals.items():
-                    setattr(*place, original)
-
-
 _compat.never_compile(Scope.__init__, Scope.__enter__, Scope.__exit__, current, Settings.within, nor_callees=True)
 _compat.never_compile(_push_hooks, _disable_hooks, _enable_hooks, nor_callees=True)
 _compat.never_compile(_Delegate.__call__, _Delegate.__getattr__, nor_callees=True)
 _compat.never_compile(_Delegate.unpack, nor_callees=False)  # a checkpoint's replay may be compiled
 
-_shims = _Shims(
+_shims = Shims(
     {
         _compat.PUSH_HOOKS: _push_hooks,
         _compat.DISABLE_HOOKS: _disable_hooks,

@@ -1,19 +1,16 @@
 """`summary()`."""
 
-import copy
 import itertools
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from . import _compat, _fusion, _measure, nn
-from ._convert import SAFE_CLASS, STOCK_CLASS, check_model, convert, revert
+from . import _compat, _foreign, _fusion, nn
+from ._comparison import compare, copy_of
+from ._convert import SAFE_CLASS, STOCK_CLASS, check_model, convert
 from ._forward import converted_forward
-from ._guard import unpatched
-from ._loader import native
 
 _SECTIONS = ("Swapped", "Fused", "Left alone")
 
@@ -21,14 +18,14 @@ _SECTIONS = ("Swapped", "Fused", "Left alone")
 def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
     """(section, what and why, module name) for each module that conversion has an opinion on."""
     for name, module in model.named_modules():
-        kind, known_as = type(module).__name__, _fusion.class_name(module)
+        kind, known_as = type(module).__name__, _foreign.name_of(type(module))
         if type(module) in STOCK_CLASS:
             yield "Swapped", kind, name
         elif type(module) in SAFE_CLASS:
             yield "Left alone", f"{kind}: the model itself or a later addition; its op is still routed to ours", name
-        elif known_as == _fusion.FROZEN_BATCH_NORM:
+        elif known_as == _foreign.FROZEN_BATCH_NORM:
             yield "Fused", f"{kind}: scale and shift in one pass", name
-        elif known_as == _fusion.TIMM_BATCH_NORM_ACT or type(module) is nn.TimmSyncBatchNormAct:
+        elif known_as == _foreign.TIMM_BATCH_NORM_ACT or type(module) is nn.TimmSyncBatchNormAct:
             if _fusion.timm_activation(module):
                 yield "Fused", f"{kind} + {type(module.act).__name__}", name
             else:
@@ -63,50 +60,6 @@ def _describe(model: torch.nn.Module) -> Iterator[str]:
     yield "An in-place add or activation that follows any other BatchNorm joins its backward pass at run time."
 
 
-def _compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
-    device = next(itertools.chain(_measure.tensors_in(inputs), model.parameters()), torch.empty(0)).device
-    steps = {}
-    for name, variant in (("stock", revert(_copy(model))), ("converted", _copy(model))):
-        steps[name] = _measure.training_step(lambda variant=variant: variant(*_fresh(inputs)))
-    peaks = {}
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad(), unpatched():
-        for name, step in list(steps.items()):
-            try:
-                step()  # allocates the gradients
-            except RuntimeError as error:
-                if name != "stock":
-                    raise
-                yield f"Stock PyTorch fails on this model: {str(error).splitlines()[0][:120]}"
-                del steps[name]
-            else:
-                peaks[name] = _measure.peak_memory(step, device)
-        times = {name: statistics.median(times) for name, times in _measure.race(steps, device, rounds=3).items()}
-    yield f"One step on {device} (kernels: {native.backend_name(device) or 'none'}):"
-    for name in steps:
-        line = f"  {name:10} peak memory {peaks[name] / 2**20:9.1f} MiB   step time {times[name] * 1e3:9.1f} ms"
-        if name != "stock" and peaks.get("stock"):
-            line += f"   ({peaks[name] / peaks['stock']:.2f}x memory, {times[name] / times['stock']:.2f}x time)"
-        yield line
-
-
-def _copy(model: torch.nn.Module) -> torch.nn.Module:
-    """`deepcopy` alone refuses lazy buffers, and the computed weights that `weight_norm` and pruning leave."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    ready = {id(t): t.detach().clone() for t in values if isinstance(t, torch.Tensor) and not t.is_leaf}
-    lazy: Any = torch.nn.UninitializedBuffer
-    ready |= {id(t): lazy(device=t.device, dtype=t.dtype) for t in model.buffers() if isinstance(t, lazy)}
-    return copy.deepcopy(model, ready)
-
-
-def _fresh(value: Any) -> Any:
-    """A copy of the example for one step, which may overwrite it."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().requires_grad_(value.requires_grad).clone()
-    if type(value) in (list, tuple):
-        return type(value)(map(_fresh, value))
-    return {key: _fresh(item) for key, item in value.items()} if type(value) is dict else value
-
-
 def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
     """Prints what `convert` swapped, fused and left alone, and why; for a stock model, what it would.
 
@@ -118,9 +71,9 @@ def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
     forward = next(filter(None, map(converted_forward, model.modules())), None)
     if forward is None:
         print(f"{name} is not converted. convert() would do this:")
-        model = convert(_copy(model))
+        model = convert(copy_of(model))
     else:
         print(f"{name} is converted, with recomputation {'on' if forward.settings.recompute else 'off'}.")
     print("\n".join(_describe(model)))
     if example_inputs:
-        print("\n".join(_compare(model, example_inputs)))
+        print("\n".join(compare(model, example_inputs)))

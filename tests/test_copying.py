@@ -16,7 +16,7 @@ from support import node_names
 from torch.nn.utils.parametrizations import weight_norm
 
 import safe_ops
-from safe_ops._convert import converted_forward
+from safe_ops._forward import converted_forward
 
 FUSED = "SafeBatchNormAddReluBackward"
 

@@ -38,9 +38,7 @@ variable_list ActivationBackward::backward(const Tensor& dy, bool native) {
   if (!native) return {differentiable_gate(*this, act_, layout_, mask, with_history(input, 0), dy)};
 
   const Tensor x = layout_.conform(input), gradient = layout_.conform(dy), dx = layout_.empty();
-  Backward call;
-  call.dtype = layout_.dtype();
-  call.shape = layout_.flat();
+  Backward call{layout_.dtype(), layout_.flat()};
   call.dy = address(gradient);
   call.stage = {address(x), nullptr, act_};
   call.mask = static_cast<const uint8_t*>(address(mask));

@@ -55,9 +55,7 @@ variable_list BatchNormBackward::with_kernels(const Unpacked& kept, const Tensor
     return out;
   }
 
-  Backward call;
-  call.dtype = layout.dtype();
-  call.shape = layout.by_channel();
+  Backward call{layout.dtype(), layout.by_channel()};
   call.dy = address(g);
   call.stage = {address(x), address(kept.constants), state_.act};
   call.mask = static_cast<const uint8_t*>(address(kept.mask));
@@ -130,9 +128,7 @@ variable_list BatchNormBackward::with_operators(const Unpacked& kept, const Tens
 Tensor BatchNormBackward::mask_from_input(const Unpacked& kept) const {
   const Layout& layout = state_.layout;
   const Tensor x = layout.conform(kept.input), y = layout.empty(), mask = layout.empty_mask();
-  Forward call;
-  call.dtype = layout.dtype();
-  call.shape = layout.by_channel();
+  Forward call{layout.dtype(), layout.by_channel()};
   call.stages[0] = {address(x), address(kept.constants), state_.act};
   call.y = y.mutable_data_ptr();
   call.mask = mask.mutable_data_ptr<uint8_t>();

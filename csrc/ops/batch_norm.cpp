@@ -57,9 +57,7 @@ Tensor normalize(const Layout& layout, const Tensor& x, const Tensor& residual, 
   // A process with no share of the batch still needs the statistics, so it normalises one row of zeros.
   const bool is_empty = x.numel() == 0;
   const Tensor row = is_empty ? empty_vector(channels, x.scalar_type(), x.device()).zero_() : Tensor();
-  Forward call;
-  call.dtype = layout.dtype();
-  call.shape = is_empty ? Shape{1, channels, 1} : layout.by_channel();
+  Forward call{layout.dtype(), is_empty ? Shape{1, channels, 1} : layout.by_channel()};
   call.y = mutable_address(is_empty ? row : y);
   call.stages[0] = {address(is_empty ? row : x), norm.constants, args.act};
   call.residual = is_empty ? nullptr : address(residual);
@@ -90,7 +88,7 @@ Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write wri
   const Layout layout = Layout::for_batch_norm(input);
   const bool recording = autograd::records(input, args.weight, args.bias, args.residual);
   const bool has_residual = args.residual.defined();
-  const bool smooth = args.act.kind != Act::None && !has_mask(args.act.kind);
+  const bool smooth = is_smooth(args.act.kind);
   const bool keeps_input =
       recording && (smooth || autograd::records(args.weight) || (args.training && input.requires_grad()));
   if (keeps_input || !layout.matches(input) || (has_residual && args.residual.is_alias_of(input))) write = Write::None;
@@ -100,7 +98,7 @@ Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write wri
                          : autograd::edge_list();
   if (recording && !has_residual) edges.pop_back();
   const Tensor x = layout.conform(input);
-  const Tensor y = output.in_place() || !x.is_same(input) ? x : layout.empty();
+  const Tensor y = output.buffer_for(x, layout);
   const bool masks = recording && has_mask(args.act.kind) && (has_residual || !keeps_input);
   const Tensor mask = masks ? layout.empty_mask() : Tensor();
   const Tensor constants = normalize(layout, x, layout.conform(args.residual), y, mask, args);

@@ -71,12 +71,9 @@ Tensor add_relu(const Tensor& input, const Tensor& other, const c10::Scalar& alp
   return result.defined() ? result : input.add(other, alpha).relu();
 }
 
-using Optional = const std::optional<Tensor>&;
-
 Tensor batch_norm_act(const Tensor& input, Optional running_mean, Optional running_var, Optional weight, Optional bias,
                       bool training, double momentum, double eps, Optional residual, std::string_view activation,
                       double a, double b) {
-  const auto given = [](Optional tensor) { return tensor.value_or(Tensor()); };
   const BatchNormArguments args{given(running_mean),
                                 given(running_var),
                                 given(weight),

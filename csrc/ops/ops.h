@@ -35,6 +35,12 @@ Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, c
 // Whether add() would use our kernel for these operands.
 bool operands_match(const Tensor& input, const Tensor& other);
 
+using Optional = const std::optional<Tensor>&;
+
+inline Tensor given(Optional tensor) {
+  return tensor.value_or(Tensor());
+}
+
 struct BatchNormArguments {
   Tensor running_mean, running_var, weight, bias;  // each may be undefined
   bool training = false;

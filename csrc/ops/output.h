@@ -1,25 +1,44 @@
 // Where an op's result goes, and the bookkeeping that follows the kernel.
 #pragma once
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "../autograd/function.h"
-#include "../autograd/in_place.h"
-#include "../guard/intercept.h"
+#include "../autograd/hooked_view.h"
+#include "../autograd/rescue.h"
+#include "../autograd/reshapes.h"
 #include "ops.h"
 
 namespace safe_ops::ops {
+
+// Raises stock's error if `target` may not be overwritten.
+inline void check_writable(const Tensor& target, bool recording) {
+  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(),
+              "Inplace update to inference tensor outside InferenceMode is not allowed. You can make a clone to get "
+              "a normal tensor before doing inplace update.");
+  if (recording) autograd::unlock_hooked_view(target);
+  torch::autograd::check_inplace(target, recording);
+  at::assert_no_internal_overlap(target);
+}
 
 // Made before the op takes any reference to its input, since sparing goes by use counts.
 class Output {
  public:
   Output(const Tensor& input, Write write, bool recording) : input_(input), in_place_(write != Write::None) {
-    if (recording) guard::intercept_reshapes();
-    if (in_place_) autograd::check_writable(input, recording);
+    if (recording) autograd::intercept_reshapes();
+    if (in_place_) check_writable(input, recording);
     if (write == Write::Sparing && recording) rescue_ = autograd::Rescue(input);
   }
 
   bool in_place() const { return in_place_; }
+
+  // What the kernel is to fill. `x` is the input, or a copy of it in `layout`, which may be overwritten.
+  Tensor buffer_for(const Tensor& x, const Layout& layout) const {
+    return in_place_ || !x.is_same(input_) ? x : layout.empty();
+  }
 
   // Call after `buffer` has been filled. A strided input cannot be a kernel's output, and is copied to here.
   Tensor commit(const Tensor& buffer) const {

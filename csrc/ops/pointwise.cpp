@@ -12,21 +12,20 @@ using autograd::BatchNormBackward;
 using saved::Kept;
 using saved::Recipe;
 
-// The names of ops in the profiler, by activation: new result, then in place.
-constexpr const char* kActivationNames[][2] = {
-    {"safe_ops::clone", "safe_ops::clone_"},       {"safe_ops::relu", "safe_ops::relu_"},
-    {"safe_ops::hardtanh", "safe_ops::hardtanh_"}, {"safe_ops::leaky_relu", "safe_ops::leaky_relu_"},
-    {"safe_ops::silu", "safe_ops::silu_"},         {"safe_ops::hardswish", "safe_ops::hardswish_"}};
+// The names of ops in the profiler, by activation from Relu on: new result, then in place.
+constexpr const char* kActivationNames[][2] = {{"safe_ops::relu", "safe_ops::relu_"},
+                                               {"safe_ops::hardtanh", "safe_ops::hardtanh_"},
+                                               {"safe_ops::leaky_relu", "safe_ops::leaky_relu_"},
+                                               {"safe_ops::silu", "safe_ops::silu_"},
+                                               {"safe_ops::hardswish", "safe_ops::hardswish_"}};
 constexpr const char* kAddNames[][2] = {{"safe_ops::add", "safe_ops::add_"},
                                         {"safe_ops::add_relu", "safe_ops::add_relu_"}};
 
 Tensor run(const Output& output, const Layout& layout, const Tensor& input, const Tensor& other, double alpha,
            const Activation& act, const Tensor& mask) {
   const Tensor x = layout.conform(input);
-  const Tensor y = output.in_place() || !x.is_same(input) ? x : layout.empty();
-  Forward call;
-  call.dtype = layout.dtype();
-  call.shape = layout.flat();
+  const Tensor y = output.buffer_for(x, layout);
+  Forward call{layout.dtype(), layout.flat()};
   call.y = y.mutable_data_ptr();  // first: it can move a copy-on-write tensor
   call.stages[0] = {address(x), nullptr, act};
   call.residual = address(other);
@@ -56,8 +55,9 @@ Activation parse_activation(std::string_view name, double a, double b) {
 }
 
 Tensor activate(const Tensor& input, const Activation& act, Write write) {
+  TORCH_INTERNAL_ASSERT(act.kind != Act::None);
   if (!has_kernel(input) || input.numel() == 0 || (act.kind == Act::Clamp && !(act.a <= act.b))) return {};
-  RECORD_FUNCTION(kActivationNames[int(act.kind)][write != Write::None], c10::ArrayRef<const c10::IValue>());
+  RECORD_FUNCTION(kActivationNames[int(act.kind) - 1][write != Write::None], c10::ArrayRef<const c10::IValue>());
   const bool recording = autograd::records(input);
   Output output(input, write, recording);
   const Layout layout = Layout::like(input);

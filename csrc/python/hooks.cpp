@@ -3,7 +3,8 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../autograd/rescue.h"
-#include "../guard/intercept.h"
+#include "../autograd/reshapes.h"
+#include "../ops/routing.h"
 #include "../saved/kept.h"
 #include "bindings.h"
 
@@ -84,8 +85,8 @@ const Guard* guard_of(PyObject* hook) {
 }
 
 py::tuple make_hooks(bool route, bool recompute, py::object settings, py::object on_parameter) {
-  guard::intercept_reshapes();
-  if (route) guard::intercept_ops();
+  autograd::intercept_reshapes();
+  if (route) ops::route_stock_ops();
   const auto self = py::reinterpret_steal<py::object>(
       enclose(Guard{{route, recompute}, std::move(settings), std::move(on_parameter)}));
   const auto bound = [&](PyMethodDef& method) {

@@ -1,5 +1,5 @@
 #include "../cpu/backends.h"
-#include "../launch.h"
+#include "../launch/launch.h"
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {

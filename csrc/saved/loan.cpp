@@ -1,6 +1,6 @@
 #include "loan.h"
 
-#include "../launch.h"
+#include "../launch/devices.h"
 
 namespace safe_ops::saved {
 namespace {

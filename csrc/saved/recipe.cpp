@@ -46,9 +46,7 @@ class Rebuilt final : public Value {
  private:
   Tensor compute() const {
     RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
-    Forward call;
-    call.dtype = layout_.dtype();
-    call.shape = layout_.flat();
+    Forward call{layout_.dtype(), layout_.flat()};
     call.stage_count = 0;
     c10::SmallVector<Tensor, kMaxStages> inputs;
     for (size_t i = 0; i < ingredients_.size(); ++i) {

@@ -6,7 +6,7 @@
 
 #include <mutex>
 
-#include "../launch.h"
+#include "../launch/launch.h"
 #include "watch.h"
 
 namespace safe_ops::saved {

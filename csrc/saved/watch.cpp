@@ -10,7 +10,7 @@
 #include <unordered_map>
 
 #include "../compat.h"
-#include "../launch.h"
+#include "../launch/layout.h"
 
 namespace safe_ops::saved {
 

@@ -1,7 +1,6 @@
 """A training step, or inference, of whole models."""
 
 import copy
-import functools
 import importlib
 import importlib.util
 import pkgutil
@@ -10,13 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .. import _measure, convert
+from .. import _measure
 from . import race
 from .race import OURS, STOCK, Result
-
-NO_RECOMPUTE = "safe_ops, no recompute"
+from .variants import NO_RECOMPUTE, VARIANTS
 
 
 def load(name: str) -> nn.Module:
@@ -38,55 +35,6 @@ def load(name: str) -> nn.Module:
     raise ValueError(
         f"no model {name!r} in torchvision or timm (if installed); for your own, give package.module:factory"
     )
-
-
-def _out_of_place(model: nn.Module) -> nn.Module:
-    for module in model.modules():
-        if getattr(module, "inplace", False):
-            module.__dict__["inplace"] = False
-    return model
-
-
-def _checkpointed(model: nn.Module) -> nn.Module:
-    """Checkpoints each block: the outermost modules that have children and are more than a list of them."""
-    for child in model.children():
-        if type(child) in (nn.Sequential, nn.ModuleList):
-            _checkpointed(child)
-        elif list(child.children()):
-            child.__dict__["forward"] = functools.partial(checkpoint, child.forward, use_reentrant=False)
-    return model
-
-
-def _inplace_abn(model: nn.Module) -> nn.Module:
-    """Replaces each BatchNorm + ReLU with InPlace-ABN's BatchNorm + LeakyReLU, which is another model."""
-    from inplace_abn import InPlaceABN
-
-    traced = torch.fx.symbolic_trace(model)
-
-    def called(node: Any) -> nn.Module | None:
-        return traced.get_submodule(node.target) if node.op == "call_module" else None
-
-    for node in list(traced.graph.nodes):
-        norm, users = called(node), list(node.users)
-        if not isinstance(norm, nn.BatchNorm2d) or not len(users) == len(node.args[0].users) == 1:
-            continue
-        if isinstance(called(users[0]), nn.ReLU | nn.ReLU6):
-            traced.add_submodule(node.target, InPlaceABN(norm.num_features).to(norm.weight.device))
-            users[0].replace_all_uses_with(node)
-            traced.graph.erase_node(users[0])
-    traced.recompile()
-    return traced
-
-
-_VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
-    OURS: convert,
-    NO_RECOMPUTE: functools.partial(convert, recompute=False),
-    STOCK: lambda model: model,
-    "out-of-place": _out_of_place,
-    "compile": functools.partial(torch.compile, options={"fallback_random": True}),  # so dropout can be compared
-    "checkpoint": _checkpointed,
-    "inplace-abn": _inplace_abn,
-}
 
 
 class Race:
@@ -115,7 +63,7 @@ class Race:
         names = [OURS, NO_RECOMPUTE, STOCK, *peers] if training else [OURS, STOCK, *({"compile"} & set(peers))]
         if dtype != torch.float32 or layout != "contiguous":
             names = [name for name in names if name != "inplace-abn"]
-        variants = {name: self._cast(_VARIANTS[name](copy.deepcopy(model))) for name in names}
+        variants = {name: self._cast(VARIANTS[name](copy.deepcopy(model))) for name in names}
         checked = {name: self._outputs(variant, x) for name, variant in variants.items() if name != "inplace-abn"}
         race.check(self.case, checked, checked[STOCK] if dtype == real else self._outputs(model, x))
         self.steps = {name: _measure.training_step(variant, x) for name, variant in variants.items()}

@@ -11,10 +11,11 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import graph
 
-from .. import _compat, _scope
+from .. import _compat
 from .._compat import Hooks
 from .._compat import explain as private
 from .._loader import native
+from .._shims import Shims
 from .ledger import Ledger
 from .origin import Origin
 
@@ -92,7 +93,7 @@ def backward_hook_on(tensor: Tensor) -> Origin | None:
     return getattr(_compat.root(tensor).grad_fn, "explained_at", None)
 
 
-_shims = _scope._Shims(
+_shims = Shims(
     {
         (graph.saved_tensors_hooks, "__enter__"): _enter,
         (graph, "disable_saved_tensors_hooks"): _disable,

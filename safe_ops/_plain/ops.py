@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._compat import plain as internals
-from .in_place import sparing
+from .sparing import sparing
 
 
 def _accepts(input: Any) -> bool:

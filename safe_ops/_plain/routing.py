@@ -10,7 +10,7 @@ from torch.utils.hooks import BackwardHook
 
 from .. import _compat
 from .._compat import plain as internals
-from .in_place import unlock_hooked_view
+from .hooked_view import unlock_hooked_view
 
 
 def _before_write(target: Tensor, *others: Any) -> tuple[Any, ...]:

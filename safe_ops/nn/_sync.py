@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
-from .. import _fused
+from .. import _foreign, _fused
 from .._compat import BatchNormBase
-from . import _exchange, _leaf
+from . import _distributed, _leaf
 from ._batchnorm import Activated, BatchNormAct, SafeBatchNorm
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -54,7 +54,7 @@ class SyncBatchNorm(SafeBatchNorm):
         if not torch.jit.is_scripting():  # noqa: SIM102
             if self.training and _is_shared(self.process_group):
                 state = (mean, variance, self.weight, self.bias, momentum, self.eps)
-                return _exchange.batch_norm_act(input, *state, residual, activation, inplace, self.process_group)
+                return _distributed.batch_norm_act(input, *state, residual, activation, inplace, self.process_group)
         return _fused.batch_norm_act(
             input, mean, variance, self.weight, self.bias, training, momentum, self.eps, residual, activation, inplace
         )
@@ -93,14 +93,14 @@ def _is_shared(group: Any) -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
 
 
-# By the class that defines a layer's `forward`. timm's are known by name, so that it need not be installed.
+# By the class that defines a layer's `forward`.
 _SYNCHRONIZED: dict[type | str, type] = {
     BatchNormBase: SyncBatchNorm,
     SafeBatchNorm: SyncBatchNorm,
     torch.nn.SyncBatchNorm: SyncBatchNorm,
     BatchNormAct: SyncBatchNormAct,
-    "timm.layers.norm_act.BatchNormAct2d": TimmSyncBatchNormAct,
-    "timm.layers.norm_act.SyncBatchNormAct": TimmSyncBatchNormAct,
+    _foreign.TIMM_BATCH_NORM_ACT: TimmSyncBatchNormAct,
+    _foreign.TIMM_SYNC_BATCH_NORM_ACT: TimmSyncBatchNormAct,
 }
 
 
@@ -108,7 +108,7 @@ def _synchronized_class(name: str, layer: torch.nn.Module) -> type:
     if isinstance(layer, SyncBatchNorm):
         return type(layer)
     owner = next(base for base in type(layer).__mro__ if "forward" in vars(base))
-    known = _SYNCHRONIZED.get(owner) or _SYNCHRONIZED.get(f"{owner.__module__}.{owner.__qualname__}")
+    known = _SYNCHRONIZED.get(owner) or _SYNCHRONIZED.get(_foreign.name_of(owner))
     if isinstance(layer, LazyModuleMixin):
         problem = "it is lazy. Run one batch through the model first"
     elif known and not is_parametrized(layer):

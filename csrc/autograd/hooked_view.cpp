@@ -1,8 +1,4 @@
-#include "in_place.h"
-
-#include <ATen/MemoryOverlap.h>
-#include <c10/core/InferenceMode.h>
-#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include "hooked_view.h"
 
 #include "function.h"
 
@@ -48,15 +44,6 @@ void unlock_hooked_view(const Tensor& tensor) {
   view->set_creation_meta(CreationMeta::DEFAULT);
   view->set_attr_version(tensor._version() - 1);  // so that its history is derived from the base's again
   connect(compat::make_node<Detour>(edge_list{direct, own}), tensor, /*overwritten=*/true);
-}
-
-void check_writable(const Tensor& target, bool recording) {
-  TORCH_CHECK(!target.is_inference() || c10::InferenceMode::is_enabled(),
-              "Inplace update to inference tensor outside InferenceMode is not allowed. You can make a clone to get "
-              "a normal tensor before doing inplace update.");
-  if (recording) unlock_hooked_view(target);
-  torch::autograd::check_inplace(target, recording);
-  at::assert_no_internal_overlap(target);
 }
 
 }  // namespace safe_ops::autograd

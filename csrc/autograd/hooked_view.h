@@ -1,7 +1,7 @@
-// The steps round an in-place write.
+// Writing to the input or output of a module that has a full backward hook.
 #pragma once
 
-#include "rescue.h"
+#include <ATen/core/Tensor.h>
 
 namespace safe_ops::autograd {
 
@@ -9,8 +9,5 @@ namespace safe_ops::autograd {
 // the write would take the hook out of their history. This puts the hook into the history of their base, after
 // which they are ordinary views. Any other tensor is left alone.
 void unlock_hooked_view(const at::Tensor& tensor);
-
-// Raises stock's error if `target` may not be overwritten.
-void check_writable(const at::Tensor& target, bool recording);
 
 }  // namespace safe_ops::autograd

@@ -1,45 +1,17 @@
-#include "launch.h"
+#include "layout.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/strides.h>
-
-#include <atomic>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
-#include "cpu/backends.h"
-
 namespace safe_ops {
 namespace {
-
-using c10::DispatchKey;
-using c10::DispatchKeySet;
-
-struct Slot {
-  std::atomic<const Backend*> backend{nullptr};
-  std::atomic<Preparer> prepare{nullptr};
-};
-
-Slot cpu_slot{cpu::supported_backends().front()};
-std::array<Slot, 128> cuda_slots;
-std::atomic<int64_t> launches{0};
-
-Slot* slot_for(c10::Device device) {
-  if (device.is_cpu()) return &cpu_slot;
-  return device.is_cuda() && device.has_index() ? &cuda_slots.at(device.index()) : nullptr;
-}
-
-const Backend* prepared_backend(c10::Device device) {
-  Slot& slot = *slot_for(device);
-  if (const Preparer prepare = slot.prepare; prepare && prepare(device)) slot.prepare = nullptr;
-  return slot.backend;
-}
 
 // A large tensor is often fresh from the system, and its page faults cost several times the kernel that fills it.
 // Where huge pages are given only on request, this asks for them, as NumPy does.
@@ -61,39 +33,6 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::Scal
 }
 
 }  // namespace
-
-const Backend* backend_for(c10::Device device) {
-  const Slot* slot = slot_for(device);
-  return slot ? slot->backend.load() : nullptr;
-}
-
-void set_backend(c10::Device device, const Backend* backend) {
-  Slot* slot = slot_for(device);
-  TORCH_CHECK_VALUE(slot, "safe_ops has back ends for the CPU and for numbered CUDA devices, not for ", device);
-  slot->backend = backend;
-}
-
-void on_first_use(c10::DeviceType type, Preparer prepare) {
-  if (type == c10::kCPU) {
-    cpu_slot.prepare = prepare;
-  } else {
-    for (Slot& slot : cuda_slots) slot.prepare = prepare;
-  }
-}
-
-bool is_plain(const Tensor& tensor) {
-  constexpr DispatchKeySet ordinary{DispatchKey::CPU,         DispatchKey::CUDA,         DispatchKey::AutogradCPU,
-                                    DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView};
-  return (tensor.key_set() | ordinary) == ordinary && tensor.has_storage();
-}
-
-bool has_kernel(const Tensor& tensor) {
-  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
-  const auto dtype = tensor.scalar_type();
-  return (included | c10::default_included_set) == c10::default_included_set && is_plain(tensor) &&
-         (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble) &&
-         prepared_backend(tensor.device()) && !tensor._fw_grad(0).defined();
-}
 
 Layout::Layout(const Tensor& tensor, c10::IntArrayRef strides)
     : sizes_(tensor.sizes()), strides_(strides), dtype_(tensor.scalar_type()), device_(tensor.device()) {}
@@ -159,45 +98,6 @@ Shape Layout::by_channel() const {
 
 Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
   return empty_strided(sizes, c10::contiguous_strides(sizes), dtype, device);
-}
-
-Launch::Launch(c10::Device device) : device_(device) {
-  if (device.is_cpu()) return;
-  guard_.reset_device(device);
-  stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
-}
-
-void Launch::forward(const Forward& call) {
-  next().forward(call, *this);
-}
-
-void Launch::normalize(const Forward& call, const Norm& norm) {
-  next().normalize(call, norm, *this);
-}
-
-void Launch::backward(const Backward& call) {
-  next().backward(call, *this);
-}
-
-void Launch::moments(Dtype dtype, Shape shape, const void* x, double* out) {
-  next().moments(dtype, shape, x, out, *this);
-}
-
-int64_t Launch::count() {
-  return launches;
-}
-
-const Backend& Launch::next() {
-  const Backend* backend = backend_for(device_);
-  TORCH_CHECK(backend, "safe_ops has no back end for ", device_);
-  launches.fetch_add(1, std::memory_order_relaxed);
-  return *backend;
-}
-
-void* Launch::allocate(size_t bytes) {
-  const size_t padded = (bytes + 63) / 64 * 64;
-  if (device_.is_cpu() && used_ + padded <= stack_.size()) return stack_.data() + std::exchange(used_, used_ + padded);
-  return blocks_.emplace_back(empty_vector(int64_t(bytes), at::kByte, device_)).mutable_data_ptr();
 }
 
 }  // namespace safe_ops

@@ -1,0 +1,29 @@
+// Which devices have a back end, and so which tensors have a kernel.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "../backend.h"
+
+namespace safe_ops {
+
+using at::Tensor;
+
+// The back end of the CPU or of one GPU, or null.
+const Backend* backend_for(c10::Device device);
+void set_backend(c10::Device device, const Backend* backend);
+
+// Readies a device's back end, and says whether that is settled. It may block, and may run ops itself.
+using Preparer = bool (*)(c10::Device);
+
+// has_kernel() calls `prepare` for each device of this type, until it returns true.
+void on_first_use(c10::DeviceType type, Preparer prepare);
+
+// An ordinary strided tensor on the CPU or a GPU: no subclass, wrapper or lazy flag.
+bool is_plain(const Tensor& tensor);
+
+// A plain floating-point tensor with a back end and no forward gradient, while nothing traces, transforms or
+// intercepts operators.
+bool has_kernel(const Tensor& tensor);
+
+}  // namespace safe_ops

@@ -1,0 +1,36 @@
+// Running a back end's kernels.
+#pragma once
+
+#include <c10/core/DeviceGuard.h>
+
+#include <array>
+
+#include "layout.h"
+
+namespace safe_ops {
+
+// Makes a device current, and runs kernels on its current stream with scratch from its allocator.
+class Launch final : Workspace {
+ public:
+  explicit Launch(c10::Device device);
+
+  void forward(const Forward& call);
+  void normalize(const Forward& call, const Norm& norm);
+  void backward(const Backward& call);
+  void moments(Dtype dtype, Shape shape, const void* x, double* out);
+
+  // How many kernel calls this process has made.
+  static int64_t count();
+
+ private:
+  void* allocate(size_t bytes) override;
+  const Backend& next();
+
+  c10::Device device_;
+  c10::OptionalDeviceGuard guard_;
+  c10::SmallVector<Tensor, 4> blocks_;
+  size_t used_ = 0;
+  alignas(64) std::array<char, 16384> stack_;  // spares small CPU calls the allocator
+};
+
+}  // namespace safe_ops

@@ -1,0 +1,52 @@
+// How the tensors of a kernel call lie in memory, and making new ones that lie so.
+#pragma once
+
+#include "devices.h"
+
+namespace safe_ops {
+
+// The dtype of per-channel state.
+inline c10::ScalarType real_type(const Tensor& tensor) {
+  return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+inline const void* address(const Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr() : nullptr;
+}
+
+inline void* mutable_address(const Tensor& tensor) {
+  return tensor.defined() ? tensor.mutable_data_ptr() : nullptr;
+}
+
+// The dtype, device, sizes and dense strides that all tensors of one kernel call share.
+class Layout {
+ public:
+  Layout() = default;
+  static Layout like(const Tensor& tensor);            // as empty_like's
+  static Layout for_batch_norm(const Tensor& tensor);  // as the output of stock's batch_norm
+
+  bool matches(const Tensor& tensor) const;
+  Tensor empty() const;
+  Tensor empty_mask() const;
+  Tensor conform(const Tensor& tensor) const;  // the tensor itself if it matches, else a copy that does
+
+  c10::IntArrayRef sizes() const { return sizes_; }
+  c10::IntArrayRef strides() const { return strides_; }
+  int64_t numel() const { return c10::multiply_integers(sizes_); }
+  c10::Device device() const { return device_; }
+  c10::ScalarType scalar_type() const { return dtype_; }
+  Dtype dtype() const;
+  Shape flat() const { return {1, 1, numel()}; }
+  Shape by_channel() const;  // only for a layout from for_batch_norm
+
+ private:
+  Layout(const Tensor& tensor, c10::IntArrayRef strides);
+
+  c10::DimVector sizes_, strides_;
+  c10::ScalarType dtype_ = at::kFloat;
+  c10::Device device_ = at::kCPU;
+};
+
+Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device);
+
+}  // namespace safe_ops
