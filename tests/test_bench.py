@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import CPU
 
-from safe_ops._bench import ops, race
+from safe_ops._bench import ops, race, variants
 from safe_ops._cli import main
 
 
@@ -45,10 +45,31 @@ def test_a_model_as_json_and_a_chart(capsys, tmp_path, dtype):
     assert all(r["peak_bytes"] > 0 for r in results)
 
 
+@pytest.mark.parametrize(
+    "what", [["--op", "bn_relu", "bn_add_relu", "bn"], ["--model", "networks:UNet"]], ids=["ops", "model"]
+)
+def test_inplace_abn_joins_where_it_is_installed(capsys, what):
+    pytest.importorskip("inplace_abn")
+    status, text = bench(capsys, *what, "--shape", "2,3,16,16", "--peers", "inplace-abn")
+    assert status == 0 and "inplace-abn" in text.out
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(ops.safe, "relu_", torch.Tensor.abs_)
     with pytest.raises(RuntimeError, match="safe_ops is wrong"):
         ops.contenders(ops.Case("relu_", (8, 8), torch.float32, "contiguous"), CPU)
+
+
+def test_a_peer_that_is_wrong_or_fails_is_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", lambda forward, **_: lambda *arguments: forward(*arguments) + 1)
+    with pytest.warns(UserWarning, match="compile is left out .* wrong"):
+        steps = ops.contenders(ops.Case("bn_relu", (8, 8), torch.bfloat16, "contiguous"), CPU, race.PEERS)
+    assert "compile" not in steps and "out-of-place" in steps
+
+    monkeypatch.setitem(variants.VARIANTS, "checkpoint", lambda model: model.missing)
+    with pytest.warns(UserWarning, match="checkpoint is left out .* AttributeError"):
+        status, text = bench(capsys, "--model", "networks:UNet", "--shape", "2,3,16,16", "--peers", "checkpoint")
+    assert status == 0 and "stock" in text.out and "checkpoint" not in text.out
 
 
 @pytest.mark.parametrize(

@@ -61,14 +61,19 @@ class Race:
             memory_format = torch.channels_last_3d if len(shape) == 5 else torch.channels_last
             model, x = model.to(memory_format=memory_format), x.contiguous(memory_format=memory_format)
         names = [OURS, NO_RECOMPUTE, STOCK, *peers] if training else [OURS, STOCK, *({"compile"} & set(peers))]
-        if dtype != torch.float32 or layout != "contiguous":
+        if not race.suits_inplace_abn(dtype, layout):
             names = [name for name in names if name != "inplace-abn"]
-        variants = {name: self._cast(VARIANTS[name](copy.deepcopy(model))) for name in names}
-        checked = {name: self._outputs(variant, x) for name, variant in variants.items() if name != "inplace-abn"}
-        race.check(self.case, checked, checked[STOCK] if dtype == real else self._outputs(model, x))
-        self.steps = {name: _measure.training_step(variant, x) for name, variant in variants.items()}
-        for step in self.steps.values():
-            step()  # allocates the gradients
+        stock = self._outputs(self._cast(copy.deepcopy(model)), x)
+        reference = stock if dtype == real else self._outputs(copy.deepcopy(model), x)
+        referee = race.Referee(self.case, dtype, stock, reference)
+        self.steps = {}
+        for name in names:
+            with referee.trying(name):
+                variant = self._cast(VARIANTS[name](copy.deepcopy(model)))
+                referee.check(name, self._outputs(variant, x))
+                step = _measure.training_step(variant, x)
+                step()  # allocates the gradients
+                self.steps[name] = step
         self.peaks = {name: _measure.peak_memory(step, device) for name, step in self.steps.items()}
 
     def _cast(self, model: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:

@@ -96,7 +96,7 @@ def _ours(op: str) -> Callable[..., Tensor]:
 
 
 def _inplace_abn(op: str) -> Callable[..., Tensor]:
-    from inplace_abn import inplace_abn
+    from inplace_abn.functions import inplace_abn
 
     def forward(x: Tensor, skip: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         # It inverts its output in backward, so it has no ReLU, and nothing may overwrite that output.
@@ -105,6 +105,18 @@ def _inplace_abn(op: str) -> Callable[..., Tensor]:
         return (y + skip).relu_() if "add" in op else y
 
     return forward
+
+
+def _peer(name: str, case: Case) -> Callable[..., Tensor] | None:
+    """None where the peer has nothing to offer."""
+    if name == "out-of-place" and case.op != "bn":
+        return _stock(case.op, False)
+    if name == "compile" and "bn" in case.op:
+        torch.compiler.reset()
+        return torch.compile(_stock(case.op, True), dynamic=False)
+    if name == "inplace-abn" and "bn" in case.op and race.suits_inplace_abn(case.dtype, case.layout):
+        return _inplace_abn(case.op)
+    return None
 
 
 def _step(
@@ -132,18 +144,18 @@ def contenders(case: Case, device: torch.device, peers: Sequence[str] = ()) -> d
     if case.layout == "channels_last":
         data = [tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in data]
     inplace = "bn" not in case.op
-    steps = {OURS: _step(case, _ours(case.op), data, inplace), STOCK: _step(case, _stock(case.op, True), data, inplace)}
-    if "out-of-place" in peers and case.op != "bn":
-        steps["out-of-place"] = _step(case, _stock(case.op, False), data, False)
-    if "compile" in peers and not inplace:
-        torch.compiler.reset()
-        steps["compile"] = _step(case, torch.compile(_stock(case.op, True), dynamic=False), data, False)
     # The reference is contiguous because stock's float32 statistics are least accurate in channels_last.
     precise = torch.float32 if case.dtype.itemsize < 4 else case.dtype
     reference = _step(case, _stock(case.op, False), [tensor.to(precise).contiguous() for tensor in data], False)()
-    race.check(str(case), {name: step() for name, step in steps.items()}, reference)
-    if "inplace-abn" in peers and not inplace and case.dtype == torch.float32 and case.layout == "contiguous":
-        steps["inplace-abn"] = _step(case, _inplace_abn(case.op), data, True)  # another function, so unchecked
+    steps = {OURS: _step(case, _ours(case.op), data, inplace), STOCK: _step(case, _stock(case.op, True), data, inplace)}
+    referee = race.Referee(str(case), case.dtype, steps[STOCK](), reference)
+    referee.check(OURS, steps[OURS]())
+    for peer in peers:
+        with referee.trying(peer):
+            if forward := _peer(peer, case):
+                step = _step(case, forward, data, inplace=peer == "inplace-abn")
+                referee.check(peer, step())
+                steps[peer] = step
     target = torch.empty_like(data[0])
     return {**steps, "copy": lambda: target.copy_(data[0])}
 

@@ -1,10 +1,12 @@
 """What op and model benchmarks share: their results, the check before timing, and the allocator's state."""
 
+import contextlib
 import ctypes
 import importlib.util
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +37,10 @@ def installed(peers: Sequence[str]) -> list[str]:
     return [peer for peer in peers if peer != "inplace-abn" or importlib.util.find_spec("inplace_abn")]
 
 
+def suits_inplace_abn(dtype: torch.dtype, layout: str) -> bool:
+    return dtype == torch.float32 and layout == "contiguous"
+
+
 def timed(case: str, steps: Mapping[str, _measure.Step], device: torch.device, rounds: int) -> list[Result]:
     times = _measure.race(steps, device, rounds)
     results = []
@@ -45,21 +51,40 @@ def timed(case: str, steps: Mapping[str, _measure.Step], device: torch.device, r
     return results
 
 
-def check(case: str, outputs: Mapping[str, Sequence[Tensor]], reference: Sequence[Tensor]) -> None:
-    """Raises if a contender is much further from a higher-precision reference than stock is."""
+class Referee:
+    """Admits the contenders to one race, given stock's results in `dtype` and a reference of higher precision."""
 
-    def errors(tensors: Sequence[Tensor]) -> list[float]:
-        pairs = zip(tensors, reference, strict=True)
+    def __init__(self, case: str, dtype: torch.dtype, stock: Sequence[Tensor], reference: Sequence[Tensor]) -> None:
+        self._case, self._rounding = case, torch.finfo(dtype).eps
+        self._reference = [tensor.detach() for tensor in reference]
+        self._limits = [4 * error + 2e-3 for error in self._errors(stock)]
+
+    def _errors(self, tensors: Sequence[Tensor]) -> list[float]:
+        pairs = zip(tensors, self._reference, strict=True)
         return [float((got.detach() - want).norm() / want.norm().clamp_min(1e-30)) for got, want in pairs]
 
-    reference = [tensor.detach() for tensor in reference]
-    allowed = [4 * error + 2e-3 for error in errors(outputs[STOCK])]
-    for name, tensors in outputs.items():
-        for error, limit in zip(errors(tensors), allowed, strict=True):
+    def check(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """Raises if a contender is much further from the reference than stock is."""
+        if name == "inplace-abn":  # it computes another function
+            return
+        for error, limit in zip(self._errors(tensors), self._limits, strict=True):
+            if name == "compile":  # it rounds to 16 bits some sums that stock keeps in float32
+                limit += self._rounding / 2
             if not error <= limit:
                 raise RuntimeError(
-                    f"{name} is wrong on {case}: relative error {error:.2g}, at most {limit:.2g} allowed"
+                    f"{name} is wrong on {self._case}: relative error {error:.2g}, at most {limit:.2g} allowed"
                 )
+
+    @contextlib.contextmanager
+    def trying(self, name: str) -> Iterator[None]:
+        """A peer that fails in this block is left out with a warning. Any other failure ends the race."""
+        try:
+            yield
+        except Exception as error:
+            if name not in PEERS:
+                raise
+            reason = str(error).strip().partition("\n")[0]
+            warnings.warn(f"{name} is left out of {self._case}: {type(error).__name__}: {reason}", stacklevel=1)
 
 
 def warm_allocator() -> bool:
