@@ -74,12 +74,11 @@ void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRo
   const Sink<S> dx(call.dx, elements.begin, streams), dresidual(call.dresidual, elements.begin, streams);
   if constexpr (walk == Walk::Flat) {
     traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
-      lanes.prefetch(gate.dy, elements.ahead);
       lanes.store(dx, S::pack_exact(gate.template apply<true>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k)));
     });
   } else if (call.training && dx.data) {
     traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
-      lanes.prefetch(x, elements.ahead), lanes.prefetch(gate.dy, elements.ahead);
+      if (dx.streams) lanes.prefetch(x, elements.ahead), lanes.prefetch(gate.dy, elements.ahead);
       const V input = lanes.load(x), g = gate.template apply<false>(lanes, input, k);
       if (dresidual.data) lanes.store(dresidual, S::pack_exact(g));
       lanes.store(dx, S::pack(G::Math::input_gradient(g, input, k[kMean], k[kScale], k[kOffset], k[kSlope])));

@@ -42,7 +42,6 @@ class StageRunner {
     // Neither the block between stages nor a tensor that this loop has just read gains from streaming.
     const bool is_fresh = output == self.call_->y && output != x && output != residual;
     const Sink<S> y(output, elements.begin, is_fresh && self.plan_->streams(sizeof(typename S::Element)));
-    const int64_t residual_ahead = residual == self.call_->residual ? elements.ahead : 0;
     const V alpha = S::splat(self.alpha_);
     uint8_t* const mask = self.call_->mask;
 
@@ -50,8 +49,10 @@ class StageRunner {
     const auto run = [&](auto adds_before, auto adds_after, auto masks) SAFE_OPS_LAMBDA {
       const auto body = [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
         const bool untouched = flat && !std::is_same_v<decltype(masks), bool> && !adds_before;
-        lanes.prefetch(x, elements.ahead);
-        if (adds_before) lanes.prefetch(residual, residual_ahead);
+        if (!flat && y.streams) {
+          lanes.prefetch(x, elements.ahead);
+          if (adds_before) lanes.prefetch(residual, elements.ahead);
+        }
         V v = lanes.load(x);
         if (!flat) v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
         if (adds_before) v = Math::add(flat ? v : S::round(v), lanes.load(residual), alpha);

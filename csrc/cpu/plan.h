@@ -36,7 +36,7 @@ struct Range {
   int64_t size() const { return end - begin; }
 };
 
-// Elements to write, and how far beyond each lies one that is worth fetching meanwhile.
+// Elements to write. A loop that streams also fetches the inputs that lie `ahead`; in the cache that only slows it.
 struct Run : Range {
   int64_t ahead = 1024;
 };
