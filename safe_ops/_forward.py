@@ -50,6 +50,7 @@ class Forward(_Bound):
         super().__init__(module)
         self.settings = _scope.Settings(parameters, route=True, recompute=recompute)
         self.replaced = replaced  # a `forward` that was on the instance already
+        self._may_fuse = not replaced and _fusion.fused_forward(module) is not None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -62,14 +63,16 @@ class Forward(_Bound):
 
     def _plan(self) -> tuple[Callable[..., Any], bool]:
         """What to call, and whether to open a scope first."""
-        if torch.jit.is_tracing():  # it would record what the hooks do
-            return self.__wrapped__, False
+        # This runs for every block, from a cache that the last convolution has emptied: the common case asks least.
         outer, module = _scope.current(), self._owner
         needs_scope = not outer or (outer != self.settings and outer != self.settings.within(outer))
+        fused = _fusion.fused_forward(module) if self._may_fuse else None
+        if (fused or needs_scope) and torch.jit.is_tracing():  # it would record what the hooks do
+            return self.__wrapped__, False
         # A checkpoint's replay must save what its forward pass saved, even if a module's hooks are gone by then.
-        as_written = self.replaced or _compat.calls_are_intercepted() or _scope.under_other_hooks()
-        fused = None if as_written else _fusion.fused_forward(module)
-        return MethodType(fused, module) if fused else self.__wrapped__, needs_scope
+        if fused and not (_compat.calls_are_intercepted() or _scope.under_other_hooks()):
+            return MethodType(fused, module), needs_scope
+        return self.__wrapped__, needs_scope
 
     # Signatures, source and TorchScript all see the original through these three.
     @property  # type: ignore[misc]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _gpu, _plain
+from . import _gpu, _plain, _stock
 from ._loader import native
 
 _gpu.prepare_on_first_use()
@@ -17,7 +17,7 @@ def _lacks_kernels(input: Tensor) -> bool:
 
 def activate(input: Tensor, kind: str, a: float, b: float, inplace: bool) -> Tensor | None:
     if is_compiling():
-        return None
+        return _stock.activate_compiled(input, kind, a, b, inplace)
     result = native.activate(input, kind, a, b, inplace)
     return _plain.activate(input, kind, a, b, inplace) if result is None and _lacks_kernels(input) else result
 

@@ -40,7 +40,7 @@ def __dir__() -> list[str]:
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """ReLU that keeps one bit an element for backward."""
     if not torch.jit.is_scripting():
-        result = _fused.try_activate(input, "relu", 0.0, 0.0, inplace)
+        result = _ops.activate(input, "relu", 0.0, 0.0, inplace)
         if result is not None:
             return result
     return F.relu(input, inplace)
@@ -54,7 +54,7 @@ def relu_(input: Tensor) -> Tensor:
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """LeakyReLU that keeps one bit an element for backward."""
     if not torch.jit.is_scripting():
-        result = _fused.try_activate(input, "leaky_relu", negative_slope, 0.0, inplace)
+        result = _ops.activate(input, "leaky_relu", negative_slope, 0.0, inplace)
         if result is not None:
             return result
     return F.leaky_relu(input, negative_slope, inplace)
@@ -68,7 +68,7 @@ def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """ReLU6 that keeps one bit an element for backward."""
     if not torch.jit.is_scripting():
-        result = _fused.try_activate(input, "hardtanh", 0.0, 6.0, inplace)
+        result = _ops.activate(input, "hardtanh", 0.0, 6.0, inplace)
         if result is not None:
             return result
     return F.relu6(input, inplace)
@@ -77,7 +77,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """SiLU whose saved input survives a later write."""
     if not torch.jit.is_scripting():
-        result = _fused.try_activate(input, "silu", 0.0, 0.0, inplace)
+        result = _ops.activate(input, "silu", 0.0, 0.0, inplace)
         if result is not None:
             return result
     return F.silu(input, inplace)
@@ -86,7 +86,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """Hardswish whose saved input survives a later write."""
     if not torch.jit.is_scripting():
-        result = _fused.try_activate(input, "hardswish", 0.0, 0.0, inplace)
+        result = _ops.activate(input, "hardswish", 0.0, 0.0, inplace)
         if result is not None:
             return result
     return F.hardswish(input, inplace)

@@ -50,7 +50,7 @@ class Statistics {
     }
   }
 
-  // Merges the slices into the first one, and calls f(channel, moments).
+  // Merges the slices into the first one, and calls f(means, squared deviations, count), indexed by channel.
   template <class F>
   void finish(Range channels, F f) const {
     double* mean = partials_.first(0);
@@ -68,7 +68,7 @@ class Statistics {
       }
       count += more;
     }
-    for (int64_t c = channels.begin; c < channels.end; ++c) f(c, math::Moments{count, mean[c], squares[c]});
+    f(mean, squares, count);
   }
 
  private:
@@ -91,15 +91,45 @@ class Statistics {
   PerThread<Real> pivots_;
 };
 
+// Writes the constants of some channels, whose variances are `squares` / `count`, and updates their running statistics.
+template <class Real, class Given>
+void finish_channels(const Norm& norm, int64_t channel_count, Range channels, const Given* mean, const Given* squares,
+                     double count) {
+  const double momentum = norm.momentum, eps = norm.eps;
+  if (norm.training && norm.running_mean && count > 1) {
+    Real* const running_mean = static_cast<Real*>(norm.running_mean);
+    Real* const running_var = static_cast<Real*>(norm.running_var);
+#pragma omp simd
+    for (int64_t c = channels.begin; c < channels.end; ++c) {
+      math::update_running(running_mean[c], running_var[c], momentum, {count, mean[c], squares[c]});
+    }
+  }
+  Real* const constants = static_cast<Real*>(norm.constants);
+  // A missing parameter's values wait in the row of the constants that they are about to become.
+  const auto parameter = [&](const void* given, ConstantRow row, Real missing) {
+    if (!given) std::fill_n(constants + row * channel_count + channels.begin, channels.size(), missing);
+    return given ? static_cast<const Real*>(given) : constants + row * channel_count;
+  };
+  const Real* const weight = parameter(norm.weight, kWeight, 1);
+  const Real* const bias = parameter(norm.bias, kShift, 0);
+#pragma omp simd
+  for (int64_t c = channels.begin; c < channels.end; ++c) {
+    math::write_constants(constants + c, channel_count, mean[c], squares[c] / count, eps, weight[c], bias[c]);
+  }
+}
+
 template <class S>
 void run_normalize(const Forward& call, const Norm& norm, Workspace& workspace) {
   using Real = typename S::Real;
   const int64_t channel_count = call.shape.channels;
-  if (!norm.training || norm.moments) {
-    for (int64_t c = 0; c < channel_count; ++c) {
-      const auto batch = norm.moments ? math::given_moments(norm.moments, channel_count, c) : math::Moments{};
-      math::finish_channel<Real>(norm, channel_count, c, batch);
-    }
+  const Range all{0, channel_count};
+  if (!norm.training) {
+    finish_channels<Real>(norm, channel_count, all, static_cast<const Real*>(norm.running_mean),
+                          static_cast<const Real*>(norm.running_var), 1);
+    return run_forward<S>(call, workspace);
+  }
+  if (const double* moments = norm.moments) {
+    finish_channels<Real>(norm, channel_count, all, moments, moments + channel_count, moments[2 * channel_count]);
     return run_forward<S>(call, workspace);
   }
   const Plan plan(call.shape, true);
@@ -108,8 +138,8 @@ void run_normalize(const Forward& call, const Norm& norm, Workspace& workspace) 
   plan.sum_then_apply(
       call.mask, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
       [&](Range channels) {
-        statistics.finish(channels, [&](int64_t c, const math::Moments& batch) {
-          math::finish_channel<Real>(norm, channel_count, c, batch);
+        statistics.finish(channels, [&](const double* mean, const double* squares, double count) {
+          finish_channels<Real>(norm, channel_count, channels, mean, squares, count);
         });
         runner.load_constants(channels);
       },
@@ -123,8 +153,9 @@ void run_moments(Shape shape, const void* x, double* out, Workspace& workspace) 
   plan.sum_then_apply(
       false, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
       [&](Range channels) {
-        statistics.finish(channels, [&](int64_t c, const math::Moments& batch) {
-          out[c] = batch.mean, out[shape.channels + c] = batch.squares;
+        statistics.finish(channels, [&](const double* mean, const double* squares, double) {
+          for (int64_t c = channels.begin; c < channels.end; ++c)
+            out[c] = mean[c], out[shape.channels + c] = squares[c];
         });
       },
       [](Run) {});

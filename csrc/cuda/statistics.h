@@ -86,7 +86,8 @@ struct Statistics {
   SAFE_OPS_DEVICE void finish(int64_t channel, const Pair& total) const {
     math::Moments batch;
     if (norm.training) {
-      batch = norm.moments ? math::given_moments(norm.moments, shape.channels, channel)
+      batch = norm.moments ? math::Moments{norm.moments[2 * shape.channels], norm.moments[channel],
+                                           norm.moments[shape.channels + channel]}
                            : math::Moments::around(first_of(channel), double(shape.per_channel()), total.x, total.y);
     }
     if (moments) {
@@ -94,8 +95,23 @@ struct Statistics {
       moments[shape.channels + channel] = batch.squares;
       if (channel == 0) moments[2 * shape.channels] = batch.count;
     } else {
-      math::finish_channel<Real>(norm, shape.channels, channel, batch);
+      write_constants(channel, batch);
     }
+  }
+
+  // It also updates the running statistics. `batch` is read only in training.
+  SAFE_OPS_DEVICE void write_constants(int64_t c, const math::Moments& batch) const {
+    Real* running_mean = static_cast<Real*>(norm.running_mean);
+    Real* running_var = static_cast<Real*>(norm.running_var);
+    const double mean = norm.training ? batch.mean : running_mean[c];
+    const double variance = norm.training ? batch.squares / batch.count : running_var[c];
+    if (norm.training && running_mean && batch.count > 1) {
+      math::update_running(running_mean[c], running_var[c], norm.momentum, batch);
+    }
+    const double weight = norm.weight ? static_cast<const Real*>(norm.weight)[c] : 1;
+    const double bias = norm.bias ? static_cast<const Real*>(norm.bias)[c] : 0;
+    math::write_constants(static_cast<Real*>(norm.constants) + c, shape.channels, mean, variance, norm.eps, weight,
+                          bias);
   }
 };
 

@@ -34,30 +34,22 @@ SAFE_OPS_INLINE Real plain(double value) {
   return value != value ? Real(NAN) : Real(value);
 }
 
-SAFE_OPS_INLINE Moments given_moments(const double* moments, int64_t channels, int64_t c) {
-  return {moments[2 * channels], moments[c], moments[channels + c]};
+// These two hold no branch, so that a loop over channels can be vectorised. The count must be above 1.
+template <class Real>
+SAFE_OPS_INLINE void update_running(Real& mean, Real& variance, double momentum, const Moments& batch) {
+  mean = Real((1 - momentum) * mean + momentum * batch.mean);
+  variance = Real((1 - momentum) * variance + momentum * (batch.squares / (batch.count - 1)));
 }
 
-// Writes channel c's constants and updates its running statistics. `batch` is read only in training.
+// `out` is the channel's place in the first row of the constants.
 template <class Real>
-SAFE_OPS_INLINE void finish_channel(const Norm& norm, int64_t channels, int64_t c, const Moments& batch) {
-  Real* running_mean = static_cast<Real*>(norm.running_mean);
-  Real* running_var = static_cast<Real*>(norm.running_var);
-  const double mean = norm.training ? batch.mean : running_mean[c];
-  const double variance = norm.training ? batch.squares / batch.count : running_var[c];
-  if (norm.training && running_mean && batch.count > 1) {
-    const double m = norm.momentum;
-    running_mean[c] = Real((1 - m) * running_mean[c] + m * mean);
-    running_var[c] = Real((1 - m) * running_var[c] + m * (batch.squares / (batch.count - 1)));
-  }
-  const double invstd = 1 / sqrt(variance + norm.eps);
-  const double weight = norm.weight ? static_cast<const Real*>(norm.weight)[c] : 1;
-  const double bias = norm.bias ? static_cast<const Real*>(norm.bias)[c] : 0;
-  const double lost = Real(mean) == mean ? 0 : (mean - Real(mean)) * weight * invstd;  // by rounding the mean
-  Real* out = static_cast<Real*>(norm.constants) + c;
+SAFE_OPS_INLINE void write_constants(Real* out, int64_t channels, double mean, double variance, double eps,
+                                     double weight, double bias) {
+  const double invstd = 1 / sqrt(variance + eps);
+  const double lost = (mean - Real(mean)) * weight * invstd;  // by rounding the mean
   out[kMean * channels] = plain<Real>(mean);
   out[kScale * channels] = plain<Real>(weight * invstd);
-  out[kShift * channels] = plain<Real>(bias - lost);
+  out[kShift * channels] = plain<Real>(bias - (Real(mean) == mean ? 0 : lost));
   out[kInvStd * channels] = plain<Real>(invstd);
   out[kWeight * channels] = plain<Real>(weight);
 }

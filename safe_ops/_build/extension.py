@@ -19,6 +19,7 @@ FLAGS = [
     "-g0",
     "-ffp-contract=off",  # a rebuilt tensor must have the bits of the first one
     "-fno-math-errno",
+    "-fno-trapping-math",  # changes no value, and lets loops over channels be vectorised
     "-fvisibility=hidden",
     "-DAT_PER_OPERATOR_HEADERS",
     *(["-fopenmp"] if sys.platform == "linux" else []),

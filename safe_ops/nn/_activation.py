@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _fused, functional
+from .. import _ops, functional
 from ._leaf import Leaf
 
 
@@ -27,7 +27,7 @@ class ReLU6(torch.nn.ReLU6, Leaf):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            result = _fused.try_activate(input, "hardtanh", self.min_val, self.max_val, self.inplace)
+            result = _ops.activate(input, "hardtanh", self.min_val, self.max_val, self.inplace)
             if result is not None:
                 return result
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
