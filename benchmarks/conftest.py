@@ -42,9 +42,10 @@ def time_against_stock(benchmark):
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section("ratios: geometric mean, and the lowest and highest case")
+    terminalreporter.section("ratios: geometric mean, and the lowest, middle and highest case")
     for (what, target), found in RATIOS.items():
         line = f"{what:58} {statistics.geometric_mean(ratio for ratio, _ in found):5.3f}  (target {target})"
         if len(found) > 1:
-            line += "".join(f"\n    {ratio:6.3f} {case}" for ratio, case in (min(found), max(found)))
+            shown = min(found), statistics.median_low(found), max(found)
+            line += "".join(f"\n    {ratio:6.3f} {case}" for ratio, case in shown)
         terminalreporter.line(line)

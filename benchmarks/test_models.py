@@ -25,7 +25,7 @@ TARGETS = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_training(time_against_stock, report, name):
     race = models.Race(name, IMAGES, CPU, torch.float32, "contiguous", peers=[])
-    report(f"{name}: step time", time_against_stock(race.steps)[OURS], f"at most {TARGETS[name][0]}")
+    report(f"{name}: step time", time_against_stock(race.steps, rounds=11)[OURS], f"at most {TARGETS[name][0]}")
     report(f"{name}: peak memory", race.peaks[OURS] / race.peaks[STOCK], f"at most {TARGETS[name][1]}")
 
 
@@ -33,7 +33,8 @@ def test_training(time_against_stock, report, name):
 @pytest.mark.parametrize("name", TARGETS)
 def test_inference(time_against_stock, report, name, batch):
     race = models.Race(name, (batch, *IMAGES[1:]), CPU, torch.float32, "contiguous", peers=[], training=False)
-    report(f"inference at batch {batch}: time", time_against_stock(race.steps)[OURS], "at most 1")
+    shares = time_against_stock(race.steps, rounds=101 if batch == 1 else 11)
+    report(f"{name}: inference time at batch {batch}", shares[OURS], "at most 1")
 
 
 @pytest.mark.parametrize(("name", "target"), [("resnet50", 0.85), ("mobilenet_v2", 0.45)])

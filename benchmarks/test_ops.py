@@ -7,7 +7,8 @@ import safe_ops
 from safe_ops._bench import ops
 from safe_ops._bench.race import OURS, STOCK
 
-TARGETS = {"bn_relu": "3, none under 1.5", "bn_add_relu": "3, none under 1.5", "bn": "1.5", "relu_": "1", "add_": "1"}
+FUSED = dict.fromkeys(["bn_relu", "bn_add_relu"], "3, none under 1.5")
+TARGETS = {**FUSED, "bn": "1.5", "relu_": "1", "add_": "1"}
 CASES = ops.cases(TARGETS, ops.SUITES["full"], [torch.float32, torch.bfloat16], ["contiguous", "channels_last"])
 
 
@@ -16,6 +17,8 @@ def test_op(time_against_stock, report, case):
     shares = time_against_stock(ops.contenders(case, torch.device("cpu")), rounds=5)
     report(f"{case.op}: times as fast as stock", 1 / shares[OURS], TARGETS[case.op])
     report(f"{case.op}, {case.dtype}, {case.layout}", 1 / shares[OURS], "none")
+    if case.op in FUSED:
+        report("both fused ops: times as fast as stock", 1 / shares[OURS], FUSED[case.op])
     if case.op == "bn_relu" and case.dtype == torch.float32 and torch.Size(case.shape).numel() * 4 > 32 << 20:
         report("bn_relu, float32, over 32 MiB: time in copies", shares[OURS] / shares["copy"], "at most 4.5")
 
