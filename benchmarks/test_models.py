@@ -81,12 +81,13 @@ def test_ten_times_the_layers(time_against_stock, report):
     report("200 residual blocks against 20: time for each", shares[OURS] / 10, "1")
 
 
-def test_ten_times_the_elements(time_against_stock, report):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "channels_last"])
+def test_ten_times_the_elements(time_against_stock, report, layout):
     layer = safe_ops.nn.BatchNormAct(64)
 
     def step(batch):
-        x = torch.randn(batch, 64, 112, 112, requires_grad=True)
+        x = torch.randn(batch, 64, 112, 112).contiguous(memory_format=layout).requires_grad_()
         return lambda: torch.autograd.grad(layer(x), x, x.detach())
 
     shares = time_against_stock({OURS: step(160), STOCK: step(16)})
-    report("514 MB of BatchNorm + ReLU against 51 MB: time for each byte", shares[OURS] / 10, "1")
+    report(f"514 MB of BatchNorm + ReLU against 51 MB, {layout}: time for each byte", shares[OURS] / 10, "1")

@@ -122,6 +122,11 @@ struct Workspace {
   ~Workspace() = default;
 };
 
+template <class T>
+T* allocate(Workspace& workspace, int64_t count) {
+  return static_cast<T*>(workspace.allocate(count * sizeof(T)));
+}
+
 // Results depend on the arguments alone, never on timing or the number of threads.
 struct Backend {
   virtual const char* name() const = 0;

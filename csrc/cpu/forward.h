@@ -110,8 +110,9 @@ void run_forward(const Forward& call, Workspace& workspace) {
       // The address that the block would have as part of a whole tensor.
       void* const as_tensor = reinterpret_cast<void*>(uintptr_t(carried) - at * sizeof *carried);
       const Run elements{{at, std::min(at + block, share.end)}};
-      for (int i = 0; i < count; ++i)
+      for (int i = 0; i < count; ++i) {
         runners[i](elements, i ? as_tensor : call.residual, i + 1 < count ? as_tensor : call.y);
+      }
     }
   });
 }

@@ -6,10 +6,6 @@
 namespace safe_ops::cpu {
 namespace {
 
-SAFE_OPS_INLINE uint32_t first_lanes(int count) {
-  return (1u << count) - 1;
-}
-
 // A tensor that a loop writes to.
 template <class S>
 struct Sink {

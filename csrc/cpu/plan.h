@@ -23,14 +23,6 @@ constexpr int64_t kCachedBytes = 2 << 20;       // of one output, for each threa
 constexpr int64_t kMaxGroup = 64;
 constexpr int64_t kLeastPlane = std::max(8, kVectorBytes / 4);  // no vector spans three planes
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
-
-constexpr int64_t round_up(int64_t a, int64_t multiple) {
-  return ceil_div(a, multiple) * multiple;
-}
-
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
@@ -68,7 +60,7 @@ struct Plan {
       rows = shape.outer;
       pieces = ceil_div(shape.inner, kSliceElements);
       slice_rows = std::clamp<int64_t>(kSliceElements / shape.inner, 1, 64);
-      if (slice_rows > 4) slice_rows -= slice_rows % 4;
+      if (slice_rows > 4) slice_rows -= slice_rows % 4;  // the sums take four rows at a time
     } else {
       walk = Walk::Columns;
       group = shape.channels;
@@ -104,7 +96,7 @@ struct Plan {
     return (std::min(s.rows.end * width, numel) - s.rows.begin * width) / shape.channels;
   }
 
-  // Calls task(range, thread) for one share of [0, count) on each thread.
+  // Calls task(range, thread) on all threads, for ranges that together cover [0, count).
   template <class F>
   void parallel(int64_t count, const F& task) const {
     const Task run = [](const void* f, int64_t begin, int64_t end, int thread) {
@@ -114,7 +106,7 @@ struct Plan {
     threads == 1 || count == 1 ? run(&task, 0, count, 0) : run_parallel(count, run, &task);
   }
 
-  // Calls apply(elements) on each thread. The shares begin on cache lines, of the mask too.
+  // Calls apply(elements) on all threads, for the whole tensor. The runs begin on cache lines, of the mask too.
   template <class Apply>
   void spread(const Apply& apply) const {
     constexpr int64_t unit = 512;

@@ -1,4 +1,4 @@
-// Typed scratch memory. Included through isa.h.
+// Scratch memory for each thread. Included through isa.h.
 #pragma once
 
 #include "plan.h"
@@ -6,12 +6,7 @@
 namespace safe_ops::cpu {
 namespace {
 
-template <class T>
-T* allocate(Workspace& workspace, int64_t count) {
-  return static_cast<T*>(workspace.allocate(count * sizeof(T)));
-}
-
-// Scratch for each thread, pages apart: a prefetcher that strays into a neighbour's lines takes them from it.
+// The threads' parts lie pages apart: a prefetcher that strays into a neighbour's lines takes them from it.
 template <class T>
 class PerThread {
  public:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "choose.h"
+#include "scratch.h"
 #include "table.h"
 
 namespace safe_ops::cpu {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "lanes.h"
-#include "scratch.h"
+#include "plan.h"
 
 namespace safe_ops::cpu {
 namespace {

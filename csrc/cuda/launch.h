@@ -1,4 +1,4 @@
-// Queueing a kernel, and scratch memory for it. Nothing here waits for the device.
+// Queueing a kernel. Nothing here waits for the device.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "../backend.h"
+#include "../math/integers.h"
 
 #define SAFE_OPS_DEVICE __device__ __forceinline__
 
@@ -15,15 +15,6 @@ namespace safe_ops::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffu;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
-
-template <class T>
-T* allocate(Workspace& workspace, int64_t count) {
-  return static_cast<T*>(workspace.allocate(size_t(count) * sizeof(T)));
-}
 
 struct Grid {
   int64_t blocks;

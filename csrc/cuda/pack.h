@@ -25,10 +25,6 @@ SAFE_OPS_DEVICE Span span_at(int64_t at, int64_t numel) {
   return {at, clamp_to_lanes<D>(numel - at)};
 }
 
-SAFE_OPS_DEVICE unsigned first_lanes(int count) {
-  return (1u << count) - 1;
-}
-
 SAFE_OPS_DEVICE bool has_lane(unsigned lanes, int lane) {
   return lanes >> lane & 1;
 }

@@ -20,6 +20,7 @@ FLAGS = [
     "-ffp-contract=off",  # a rebuilt tensor must have the bits of the first one
     "-fno-math-errno",
     "-fno-trapping-math",  # changes no value, and lets loops over channels be vectorised
+    "-funswitch-loops",  # takes the test for streaming out of the inner loops
     "-fvisibility=hidden",
     "-DAT_PER_OPERATOR_HEADERS",
     *(["-fopenmp"] if sys.platform == "linux" else []),
@@ -27,6 +28,7 @@ FLAGS = [
     "-Wno-maybe-uninitialized",
     "-Wno-stringop-overflow",
     "-Wno-unknown-warning-option",
+    "-Wno-ignored-optimization-argument",
 ]
 
 
