@@ -65,7 +65,7 @@ class Race:
             names = [name for name in names if name != "inplace-abn"]
         stock = self._outputs(self._cast(copy.deepcopy(model)), x)
         reference = stock if dtype == real else self._outputs(copy.deepcopy(model), x)
-        referee = race.Referee(self.case, dtype, stock, reference)
+        referee = race.Referee(self.case, stock, reference)
         self.steps = {}
         for name in names:
             with referee.trying(name):

@@ -148,7 +148,7 @@ def contenders(case: Case, device: torch.device, peers: Sequence[str] = ()) -> d
     precise = torch.float32 if case.dtype.itemsize < 4 else case.dtype
     reference = _step(case, _stock(case.op, False), [tensor.to(precise).contiguous() for tensor in data], False)()
     steps = {OURS: _step(case, _ours(case.op), data, inplace), STOCK: _step(case, _stock(case.op, True), data, inplace)}
-    referee = race.Referee(str(case), case.dtype, steps[STOCK](), reference)
+    referee = race.Referee(str(case), steps[STOCK](), reference)
     referee.check(OURS, steps[OURS]())
     for peer in peers:
         with referee.trying(peer):

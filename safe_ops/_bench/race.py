@@ -52,10 +52,10 @@ def timed(case: str, steps: Mapping[str, _measure.Step], device: torch.device, r
 
 
 class Referee:
-    """Admits the contenders to one race, given stock's results in `dtype` and a reference of higher precision."""
+    """Admits the contenders to one race, given stock's results and a reference of higher precision."""
 
-    def __init__(self, case: str, dtype: torch.dtype, stock: Sequence[Tensor], reference: Sequence[Tensor]) -> None:
-        self._case, self._rounding = case, torch.finfo(dtype).eps
+    def __init__(self, case: str, stock: Sequence[Tensor], reference: Sequence[Tensor]) -> None:
+        self._case = case
         self._reference = [tensor.detach() for tensor in reference]
         self._limits = [4 * error + 2e-3 for error in self._errors(stock)]
 
@@ -68,8 +68,6 @@ class Referee:
         if name == "inplace-abn":  # it computes another function
             return
         for error, limit in zip(self._errors(tensors), self._limits, strict=True):
-            if name == "compile":  # it rounds to 16 bits some sums that stock keeps in float32
-                limit += self._rounding / 2
             if not error <= limit:
                 raise RuntimeError(
                     f"{name} is wrong on {self._case}: relative error {error:.2g}, at most {limit:.2g} allowed"
