@@ -1,6 +1,8 @@
-"""What the guard costs when there is no conflict."""
+"""What the guard and recomputation cost on small tensors, and what code outside any scope pays for them."""
 
 import contextlib
+import multiprocessing
+import statistics
 
 import pytest
 import torch
@@ -40,3 +42,33 @@ def test_guard(time_against_stock, report, name, make, shape, target):
     report(f"guard, {name}: time", shares[OURS], f"at most {target}")
     report(f"guard, {name}: peak memory", peaks[OURS] / peaks[STOCK], "at most 1.01")
     report(f"{PEER}, {name}: time", shares[PEER], "none")
+
+
+def test_a_converted_mlp(time_against_stock, report):
+    x = torch.randn(32, 64)
+    steps = {OURS: measure.training_step(safe_ops.convert(mlp()), x), STOCK: measure.training_step(mlp(), x)}
+    report("converted MLP: time", time_against_stock(steps, rounds=101)[OURS], "at most 1.35")
+
+
+def serve_timings(connection, has_had_a_scope):
+    if has_had_a_scope:
+        with safe_ops.patch():
+            pass
+    torch.set_num_threads(1)  # or its idle threads would spin while the other process is timed
+    step = measure.training_step(mlp(), torch.randn(32, 64))
+    while connection.recv():
+        connection.send(measure.seconds(step, torch.device("cpu"), calls=5))
+
+
+def test_code_outside_any_scope(report):
+    """Our kernels stay in the dispatcher for good, so stock is a process that has never opened a scope."""
+    context, ratios = multiprocessing.get_context("spawn"), []
+    for _ in range(5):  # two processes differ by their layout in memory too
+        pipes = [context.Pipe() for _ in range(2)]
+        for has_had_a_scope, (_, theirs) in enumerate(pipes):
+            context.Process(target=serve_timings, args=(theirs, has_had_a_scope)).start()
+        rounds = [[ours.send(True) or ours.recv() for ours, _ in pipes] for _ in range(200)]
+        ratios.append(statistics.median(after / stock for stock, after in rounds))
+        for ours, _ in pipes:
+            ours.send(False)
+    report("MLP outside any scope: time", statistics.median(ratios), "at most 1.02")

@@ -77,6 +77,24 @@ def no_kernels():
     assert native.kernel_calls() == before
 
 
+@pytest.fixture
+def any_size():
+    """Gives recipes to tensors however small."""
+    before = extension and extension.set_smallest_tagged(0)
+    yield
+    if extension:
+        extension.set_smallest_tagged(before)
+
+
+@pytest.fixture
+def verified():
+    """Compares every rebuilt tensor with the original, as SAFE_OPS_VERIFY=1 does."""
+    before = extension and extension.set_verifying(True)
+    yield
+    if extension:
+        extension.set_verifying(before)
+
+
 @pytest.fixture(params=["kernels", pytest.param("fallback", marks=pytest.mark.fallback)])
 def either_path(request):
     if request.param == "fallback":

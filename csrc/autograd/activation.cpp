@@ -53,7 +53,10 @@ Tensor ActivationBackward::gate(const Tensor& dy, bool native) {
   Tensor mask, input;
   if (!has_mask(act_.kind)) {
     input = chain_.input ? chain_.input->output() : kept_.get();
-  } else {
+  } else if (native && kept_.droppable()) {
+    input = kept_.droppable()->output();  // which has the input's sign
+  }
+  if (has_mask(act_.kind) && !input.defined()) {
     mask = chain_.input ? chain_.input->mask(act_) : kept_.get().contiguous();
   }
   if (!native) return differentiable_gate(*this, act_, layout_, mask, with_history(input, 0), dy);

@@ -183,6 +183,7 @@ variable_list BatchNormBackward::with_operators(const Unpacked& kept, const Tens
 }
 
 bool BatchNormBackward::release() {
+  tag.reset();
   state_.source.reset();
   state_.mask = {};
   state_.residual = {};

@@ -4,6 +4,7 @@
 #include <functional>
 #include <unordered_map>
 
+#include "../recompute/tag.h"
 #include "function.h"
 
 namespace safe_ops::autograd {
@@ -62,6 +63,8 @@ class BatchNormBackward final : public Function {
 
   // After run_ahead(), a tensor to send this node in place of its gradient, which takes no extra memory.
   Tensor token();
+
+  std::shared_ptr<recompute::Tag> tag;  // of the output, if there is no activation
 
  private:
   struct Unpacked {

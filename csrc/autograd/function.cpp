@@ -1,11 +1,12 @@
 #include "function.h"
 
+#include "../recompute/offers.h"
+
 namespace safe_ops::autograd {
 
 void Function::release_variables() {
   const std::lock_guard<std::mutex> lock(mutex_);
   released_ = release() || released_;
-  tag.reset();
   claims_.clear();
 }
 
@@ -17,6 +18,7 @@ void Function::claim(const Tensor& tensor) {
 variable_list Function::apply(variable_list&& gradients) {
   const std::lock_guard<std::mutex> lock(mutex_);
   TORCH_CHECK(!released_, torch::autograd::ERR_BACKWARD_TWICE);
+  recompute::enter_backward();
   for (const auto& claim : claims_) claim->check();
   const Tensor& dy = gradients[0];
   if (!dy.defined()) return variable_list(num_outputs());

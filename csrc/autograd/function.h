@@ -1,6 +1,7 @@
 // What our autograd Functions share. Each has one output, and its edge 0 leads to the tensor it may overwrite.
 #pragma once
 
+#include "../launch/launch.h"
 #include "../saved/claim.h"
 #include "kept.h"
 
@@ -28,8 +29,7 @@ class Function : public torch::autograd::Node {
   // Call for each tensor that stock's node would have saved.
   void claim(const Tensor& tensor);
 
-  bool mask_stands_for_input = false;   // in double backward, where stock's node would have saved its input
-  std::shared_ptr<recompute::Tag> tag;  // of the output
+  bool mask_stands_for_input = false;  // in double backward, where stock's node would have saved its input
 
  protected:
   variable_list apply(variable_list&& gradients) final;

@@ -1,7 +1,8 @@
 // Choosing the form in which a tensor is kept, by the saved-tensor hooks in force.
 #pragma once
 
-#include "../recompute/tag.h"
+#include "../recompute/mask.h"
+#include "../recompute/slot.h"
 #include "../saved/loan.h"
 #include "../saved/scope.h"
 
@@ -17,8 +18,10 @@ class Kept {
     Kept kept;
     if (saved::under_other_hooks()) {
       kept.hooked_.emplace(kept.loan_.lend(saved::alias_of(tensor)), /*is_output=*/false);
-    } else if (!saved::recomputing() || !(kept.value_ = recompute::Tag::substitute(tensor))) {
-      kept.value_ = saved::Watch::make_exact(tensor);
+    } else {
+      const auto slot = recompute::Slot::keep(tensor, saved::recomputing(), /*exact=*/true);
+      kept.value_ = slot;
+      kept.stored_ = slot->watch();
     }
     return kept;
   }
@@ -28,26 +31,38 @@ class Kept {
     Kept kept;
     if (tensor.defined() && saved::under_other_hooks()) {
       kept.hooked_.emplace(tensor, /*is_output=*/false);
-    } else {
-      kept.owned_ = tensor;
+    } else if (tensor.defined()) {
+      kept.stored_ = kept.value_ = std::make_shared<saved::Owned>(tensor);
     }
     return kept;
+  }
+
+  // The mask of an op whose output is in `layout`.
+  static Kept mask(const Tensor& bits, const Layout& layout, const Activation& act) {
+    Kept kept;
+    if (saved::recomputing()) kept.value_ = kept.droppable_ = recompute::Mask::make(bits, layout, act);
+    return kept.value_ ? std::move(kept) : owned(bits);
   }
 
   // Undefined if nothing is kept. Hooks may give it back with other strides.
   Tensor get() const {
     if (hooked_) return loan_.redeem(hooked_->unpack());
-    return value_ ? value_->get() : owned_;
+    return value_ ? value_->get() : Tensor();
   }
 
   // Likewise, for a node other than the one that kept it.
   Tensor peek() const { return value_ ? value_->peek() : get(); }
 
-  const std::shared_ptr<saved::Value>& value() const { return value_; }
+  // What holds the tensor's own memory for this node, if anything does. A recipe may start from it.
+  std::shared_ptr<saved::Value> stored() const { return stored_.lock(); }
+
+  // Null unless this is a mask that can give way to the output.
+  const std::shared_ptr<recompute::Mask>& droppable() const { return droppable_; }
 
  private:
   std::shared_ptr<saved::Value> value_;
-  Tensor owned_;
+  std::weak_ptr<saved::Value> stored_;
+  std::shared_ptr<recompute::Mask> droppable_;
   std::optional<torch::autograd::SavedVariable> hooked_;
   saved::Loan loan_;
 };

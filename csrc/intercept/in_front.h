@@ -5,19 +5,24 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
 namespace safe_ops::intercept {
 
-// Stock registers its autograd kernels for all back ends at once, and ours take the CPU's and CUDA's entries.
+// Stock registers its autograd kernels for all back ends at once, and ours take the CPU's and the GPU's entries.
 // The entry for "other" back ends still leads to stock's, which goes on by the tensors' real back end.
 inline c10::DispatchKeySet to_stock(c10::DispatchKeySet keys) {
   return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
 }
 
+inline torch::Library& library_at(c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+}
+
 // A library whose kernels run just before the back end's, on any device, and in inference mode too.
 inline torch::Library& below_autograd() {
-  return *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  return library_at(c10::DispatchKey::BackendSelect);
 }
 
 inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
@@ -32,8 +37,13 @@ void route_stock_ops();
 
 template <class Register>
 bool register_in_front(Register add_kernels) {
-  for (const auto key : {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
-    add_kernels(*new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__));
+  using Key = c10::DispatchKey;
+  // The devices of is_ordinary(), as far as this torch is built for them. ROCm goes by CUDA's name.
+  for (const auto& [device, key] : {std::pair(c10::kCPU, Key::AutogradCPU),
+                                    {c10::kCUDA, Key::AutogradCUDA},
+                                    {c10::kXPU, Key::AutogradXPU},
+                                    {c10::kMPS, Key::AutogradMPS}}) {
+    if (c10::impl::hasDeviceGuardImpl(device)) add_kernels(library_at(key));
   }
   return true;
 }

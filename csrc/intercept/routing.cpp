@@ -7,6 +7,7 @@
 #include "../autograd/overwrite.h"
 #include "../ops/ops.h"
 #include "../ops/stock.h"
+#include "../recompute/stages.h"
 #include "in_front.h"
 #include "intercept.h"
 
@@ -62,10 +63,10 @@ bool routes_add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
   return !alpha.isComplex() && !alpha.isBoolean() && operands_match(self, other);
 }
 
-// Stock's add keeps nothing, so ours is of use only to carry a recipe on.
+// Stock's add keeps nothing, so ours is of use only to extend the stages of one of ours.
 Tensor routed_add(DispatchKeySet keys, const Tensor& self, const Tensor& other, const Scalar& alpha) {
   if (saved::recomputing() && autograd::records(self, other) && routes_add(self, other, alpha) &&
-      (recompute::Tag::on(self) || recompute::Tag::on(other))) {
+      (recompute::Stages::are_on(self) || recompute::Stages::are_on(other))) {
     Tensor result = add(self, other, alpha, {}, Write::None);
     if (result.defined()) return result;
   }

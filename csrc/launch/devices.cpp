@@ -14,6 +14,11 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
+constexpr DispatchKeySet kOrdinaryKeys{
+    DispatchKey::CPU,         DispatchKey::CUDA,           DispatchKey::XPU,          DispatchKey::MPS,
+    DispatchKey::AutogradCPU, DispatchKey::AutocastCPU,    DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU,
+    DispatchKey::AutocastMPS, DispatchKey::ADInplaceOrView};
+
 struct Slot {
   std::atomic<const Backend*> backend{nullptr};
   std::atomic<Preparer> prepare{nullptr};
@@ -28,9 +33,10 @@ Slot* slot_for(c10::Device device) {
 }
 
 const Backend* prepared_backend(c10::Device device) {
-  Slot& slot = *slot_for(device);
-  if (const Preparer prepare = slot.prepare; prepare && prepare(device)) slot.prepare = nullptr;
-  return slot.backend;
+  Slot* slot = slot_for(device);
+  if (!slot) return nullptr;
+  if (const Preparer prepare = slot->prepare; prepare && prepare(device)) slot->prepare = nullptr;
+  return slot->backend;
 }
 
 }  // namespace
@@ -55,15 +61,21 @@ void on_first_use(c10::DeviceType type, Preparer prepare) {
 }
 
 bool is_ordinary(const Tensor& tensor) {
-  constexpr DispatchKeySet ordinary{DispatchKey::CPU,         DispatchKey::CUDA,         DispatchKey::AutogradCPU,
-                                    DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::ADInplaceOrView};
-  return (tensor.key_set() | ordinary) == ordinary && tensor.has_storage();
+  return (tensor.key_set() | kOrdinaryKeys) == kOrdinaryKeys && tensor.has_storage();
+}
+
+bool has_ordinary_storage(const Tensor& tensor) {
+  constexpr DispatchKeySet allowed = kOrdinaryKeys | DispatchKeySet{DispatchKey::Conjugate, DispatchKey::Negative};
+  return (tensor.key_set() | allowed) == allowed && tensor.has_storage();
+}
+
+bool is_intercepted() {
+  return (c10::impl::tls_local_dispatch_key_set().included_ | c10::default_included_set) != c10::default_included_set;
 }
 
 bool has_kernel(const Tensor& tensor) {
-  const auto included = c10::impl::tls_local_dispatch_key_set().included_;
   const auto dtype = tensor.scalar_type();
-  return (included | c10::default_included_set) == c10::default_included_set && is_ordinary(tensor) &&
+  return !is_intercepted() && is_ordinary(tensor) &&
          (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble) &&
          prepared_backend(tensor.device()) && !tensor._fw_grad(0).defined();
 }

@@ -19,11 +19,17 @@ using Preparer = bool (*)(c10::Device);
 // has_kernel() calls `prepare` for each device of this type, until it returns true.
 void on_first_use(c10::DeviceType type, Preparer prepare);
 
-// An ordinary strided tensor on the CPU or a GPU: no subclass, wrapper or lazy flag.
+// An ordinary strided tensor on the CPU, CUDA, XPU or MPS: no wrapper or lazy flag, and no subclass that sees
+// operators.
 bool is_ordinary(const Tensor& tensor);
 
-// An ordinary floating-point tensor with a back end and no forward gradient, while nothing traces, transforms or
-// intercepts operators.
+// The same, but it may be lazily conjugated or negated. That changes how bytes are read, not where they lie.
+bool has_ordinary_storage(const Tensor& tensor);
+
+// Whether something traces, transforms or intercepts this thread's operators.
+bool is_intercepted();
+
+// An ordinary floating-point tensor with a back end and no forward gradient, while operators are not intercepted.
 bool has_kernel(const Tensor& tensor);
 
 }  // namespace safe_ops

@@ -8,7 +8,7 @@ namespace {
 using autograd::BatchNormBackward;
 using autograd::Kept;
 using autograd::Normalization;
-using recompute::Recipe;
+using recompute::Stages;
 
 bool accepts(const Tensor& input, const BatchNormArguments& args) {
   if (!has_kernel(input) || input.dim() < 2 || input.size(1) == 0) return false;
@@ -101,6 +101,9 @@ Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write wri
   const Tensor y = output.buffer_for(x, layout);
   const bool masks = recording && has_mask(args.act.kind) && (has_residual || !keeps_input);
   const Tensor mask = masks ? layout.empty_mask() : Tensor();
+  const bool has_recipe = recording && saved::recomputing() && input.numel() > 0;
+  std::optional<recompute::Ingredient> ingredient;
+  if (has_recipe && output.in_place()) ingredient = output.input_as_ingredient();
   const Tensor constants = normalize(layout, x, layout.conform(args.residual), y, mask, args);
   const Tensor result = output.commit(y);
   if (!recording) return result;
@@ -121,37 +124,40 @@ Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write wri
       std::make_shared<const Normalization>(Normalization{layout, std::move(kept_input), Kept::owned(constants)});
   state.source = source;
 
-  Recipe recipe;
-  if (saved::recomputing() && input.numel() > 0) {
-    recipe = Recipe(source->input.value(), constants);
-    if (has_residual)
-      recipe = layout.matches(args.residual) ? recipe.plus(recompute::Tag::recipe_for(args.residual)) : Recipe();
+  Stages stages;
+  if (has_recipe) {
+    if (!ingredient) ingredient = output.input_as_ingredient(source->input);
+    stages = Stages::normalizing(layout, std::move(*ingredient), source->constants.stored());
+    if (has_residual) stages = std::move(stages).plus(stages_of(layout, args.residual));
+    stages = std::move(stages).then(args.act);
   }
-  // With no activation there is a tag even without a recipe: it tells one that follows that the values are unchanged.
   const bool activated = args.act.kind != Act::None;
-  auto tagged = activated ? if_any(recipe.then(args.act)) : std::optional(std::move(recipe));
 
   // A converted model's fused pair of layers must leave the two nodes that stock would.
   const bool as_two_nodes = activated && !has_residual && !output.in_place() && input.numel() > 0 &&
                             saved::scope_has(&saved::Scope::converted) && !saved::under_other_hooks();
+  Kept kept_mask = Kept::mask(mask, layout, args.act);
+  const auto droppable = kept_mask.droppable();
   if (as_two_nodes) {
     state.act = {};
   } else {
-    state.mask = Kept::owned(mask);
+    state.mask = std::move(kept_mask);
   }
   const auto norm = compat::make_node<BatchNormBackward>(std::move(edges), std::move(state));
   if (!output.in_place()) norm->claim(input);
   if (!as_two_nodes) {
-    output.record(norm, result, std::move(tagged));
+    const auto tag = output.record(norm, result, std::move(stages), droppable);
+    // There is a tag even without a recipe: it tells an activation that follows that the values are unchanged.
+    if (!activated) norm->tag = tag ? tag : recompute::Tag::attach(result, nullptr);
     if (stock_saves_output(args.act.kind, /*in_place=*/true)) norm->claim(result);
     return result;
   }
   autograd::edge_list to_norm{torch::autograd::Edge(norm, norm->add_input_metadata(result))};
   compat::announce(norm);
   const auto node =
-      compat::make_node<autograd::ActivationBackward>(std::move(to_norm), args.act, layout, Kept::owned(mask),
+      compat::make_node<autograd::ActivationBackward>(std::move(to_norm), args.act, layout, std::move(kept_mask),
                                                       autograd::Chain{norm.get(), false, masks ? nullptr : source});
-  output.record(node, result, std::move(tagged));
+  output.record(node, result, std::move(stages), droppable);
   node->mask_stands_for_input = !stock_saves_output(args.act.kind, /*in_place=*/true);
   if (!node->mask_stands_for_input) node->claim(result);
   return result;

@@ -9,6 +9,8 @@
 #include "../autograd/function.h"
 #include "../autograd/overwrite.h"
 #include "../autograd/sparing.h"
+#include "../recompute/offers.h"
+#include "../recompute/stages.h"
 #include "ops.h"
 
 namespace safe_ops::ops {
@@ -46,11 +48,15 @@ class Output {
     return input_;
   }
 
+  // Returns the result's tag. It has one if there is a recipe, or a mask that the result can stand in for.
   template <class NodePointer>
-  void record(const NodePointer& node, const Tensor& result, std::optional<recompute::Recipe> tagged) {
-    if (tagged) node->tag = recompute::Tag::attach(result, std::move(*tagged));
+  std::shared_ptr<recompute::Tag> record(const NodePointer& node, const Tensor& result, recompute::Stages stages,
+                                         const std::shared_ptr<recompute::Mask>& mask) {
+    auto tag = stages || mask ? recompute::offer(result, std::move(stages).finish()) : nullptr;
+    if (tag) tag->mask = mask;
     autograd::connect(node, result, in_place_);
     recorded();
+    return tag;
   }
 
   // Call this alone if it is a stock op that has recorded the write.
@@ -59,11 +65,9 @@ class Output {
     sparing_.attach(input_);
   }
 
-  // The recipe for the input's present values, if the result may build on it. An untagged tensor may have been
-  // handed out as a raw pointer, so no recipe can vouch for it after an in-place write.
-  recompute::Recipe input_recipe() const {
-    if (!saved::recomputing() || (in_place_ && !recompute::Tag::on(input_))) return {};
-    return recompute::Tag::recipe_for(input_);
+  // Call it before the kernel, if that overwrites the input.
+  recompute::Ingredient input_as_ingredient(const autograd::Kept& kept = {}) const {
+    return in_place_ ? recompute::Ingredient::overwritten(input_) : recompute::Ingredient::of(input_, kept.stored());
   }
 
  private:
@@ -73,8 +77,8 @@ class Output {
   autograd::Sparing sparing_;
 };
 
-inline std::optional<recompute::Recipe> if_any(recompute::Recipe recipe) {
-  return recipe ? std::optional(std::move(recipe)) : std::nullopt;
+inline recompute::Stages stages_of(const Layout& layout, const Tensor& operand) {
+  return recompute::Stages::reading(layout, operand, recompute::Ingredient::of(operand));
 }
 
 }  // namespace safe_ops::ops

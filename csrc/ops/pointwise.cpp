@@ -3,6 +3,7 @@
 
 #include "../autograd/activation.h"
 #include "../launch/names.h"
+#include "../recompute/counts.h"
 #include "output.h"
 #include "stock.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 using autograd::Chain;
 using autograd::Kept;
-using recompute::Recipe;
+using recompute::Stages;
 
 Tensor run(const Output& output, const Layout& layout, const Tensor& input, const Tensor& other, double alpha,
            const Activation& act, const Tensor& mask) {
@@ -25,6 +26,11 @@ Tensor run(const Output& output, const Layout& layout, const Tensor& input, cons
   call.mask = static_cast<uint8_t*>(mutable_address(mask));
   Launch(layout.device()).forward(call);
   return output.commit(y);
+}
+
+// Extending a recipe costs little, so that is done at any size.
+bool is_worth_a_recipe(const Tensor& input) {
+  return int64_t(input.nbytes()) >= recompute::smallest_tagged || recompute::Tag::on(input);
 }
 
 // Broadcasting, type promotion and the checks that go with them are stock's.
@@ -50,18 +56,20 @@ Tensor activate(const Tensor& input, const Activation& act, Write write) {
   if (!recording) return run(output, layout, input, {}, 1, act, {});
 
   const bool masks = has_mask(act.kind);
-  Recipe recipe = output.input_recipe();
   Chain chain = in_place ? Chain::below(input) : Chain();
   if (!masks && !chain.input) chain = {};
   auto edges = torch::autograd::collect_next_edges(input);
   const Tensor mask = masks && !chain.input ? layout.empty_mask() : Tensor();
   Kept kept = masks || chain.input ? Kept() : Kept::shared(input);
-  if (!recipe && !in_place && saved::recomputing()) recipe = Recipe(kept.value());
+  Stages stages;
+  if (saved::recomputing() && (!masks || is_worth_a_recipe(input)))
+    stages = Stages::reading(layout, input, output.input_as_ingredient(kept));
   const Tensor result = run(output, layout, input, {}, 1, act, mask);
-  if (masks) kept = Kept::owned(mask);
+  if (masks) kept = Kept::mask(mask, layout, act);
+  const auto droppable = kept.droppable();
   const auto node =
       compat::make_node<autograd::ActivationBackward>(std::move(edges), act, layout, std::move(kept), std::move(chain));
-  output.record(node, result, if_any(recipe.then(act)));
+  output.record(node, result, std::move(stages).then(act), droppable);
   node->mask_stands_for_input = !stock_saves_output(act.kind, in_place);
   if (!node->mask_stands_for_input) {
     node->claim(result);
@@ -85,16 +93,20 @@ Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, c
   const double scale = alpha.toDouble();
   if (!recording) return run(output, layout, input, other, scale, act, {});
 
-  Recipe recipe = scale == 1 ? output.input_recipe() : Recipe();
-  if (recipe) recipe = recipe.plus(recompute::Tag::recipe_for(other)).then(act);
+  Stages stages;
+  if (saved::recomputing() && scale == 1 && is_worth_a_recipe(input))
+    stages = Stages::reading(layout, input, output.input_as_ingredient());
+  if (stages) stages = std::move(stages).plus(stages_of(layout, other)).then(act);
   Chain chain = output.in_place() && scale == 1 && !aliased ? Chain::below(input) : Chain();
   chain = chain.through_add ? Chain() : Chain{chain.norm};
   auto edges = torch::autograd::collect_next_edges(input, other);
   const Tensor mask = has_mask(act.kind) ? layout.empty_mask() : Tensor();
   const Tensor result = run(output, layout, input, other, scale, act, mask);
-  const auto node = compat::make_node<autograd::AddBackward>(std::move(edges), act, layout, Kept::owned(mask), scale,
-                                                             std::move(chain));
-  output.record(node, result, if_any(std::move(recipe)));
+  Kept kept = Kept::mask(mask, layout, act);
+  const auto droppable = kept.droppable();
+  const auto node =
+      compat::make_node<autograd::AddBackward>(std::move(edges), act, layout, std::move(kept), scale, std::move(chain));
+  output.record(node, result, std::move(stages), droppable);
   if (stock_saves_output(act.kind, /*in_place=*/true)) node->claim(result);
   return result;
 }

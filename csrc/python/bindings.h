@@ -9,6 +9,7 @@ namespace safe_ops::python {
 void bind_ops(pybind11::module_& module);
 void bind_hooks(pybind11::module_& module);
 void bind_stack(pybind11::module_& module);
+void bind_recipes(pybind11::module_& module);
 void bind_holders(pybind11::module_& module);
 
 }  // namespace safe_ops::python

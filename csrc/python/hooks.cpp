@@ -4,7 +4,8 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../intercept/intercept.h"
-#include "../recompute/tag.h"
+#include "../recompute/offers.h"
+#include "../recompute/slot.h"
 #include "../saved/claim.h"
 #include "../saved/loan.h"
 #include "../saved/scope.h"
@@ -24,11 +25,8 @@ struct Guard {
   py::object delegate;      // in place of those two, the unpack hook to call
 };
 
-// Either a watch, which follows unversioned writes as stock does, or a recipe.
 struct Packed {
-  std::shared_ptr<saved::Watch> watch;
-  std::shared_ptr<saved::Value> recipe;
-  bool parameter = false;
+  std::shared_ptr<recompute::Slot> slot;
   std::shared_ptr<saved::Claim> claim;
   saved::WeakTensor original;
 };
@@ -52,19 +50,28 @@ bool is_parameter(const Tensor& tensor) {
   return object && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
+// A custom Function is owed the very object that it saved, if that is still there and has not been written.
+Tensor original_for_function(const Packed& packed) {
+  const Tensor original(unpacked_originals ? packed.original.lock() : decltype(packed.original.lock())());
+  const bool is_unchanged = original.defined() && packed.claim && packed.claim->is_untouched(original);
+  return is_unchanged ? saved::alias_of(original) : Tensor();
+}
+
+bool is_distributed() {
+  const py::gil_scoped_acquire locked;
+  const auto distributed = py::module_::import("torch.distributed");
+  return distributed.attr("is_available")().cast<bool>() && distributed.attr("is_initialized")().cast<bool>();
+}
+
 // These two run for every saved tensor, so they use the C API directly.
 PyObject* pack(PyObject* self, PyObject* object) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor");
   const Tensor& tensor = THPVariable_Unpack(object);
   const bool has_ended = saved::outdated_flag()->load(std::memory_order_relaxed) && !saved::current_scope();
-  Packed packed{{}, {}, false, saved::Claim::on(tensor), saved::WeakTensor(tensor.getIntrusivePtr())};
-  if (contents<Guard>(self).scope.recompute && !has_ended) packed.recipe = recompute::Tag::substitute(tensor);
-  if (!packed.recipe) {
-    packed.parameter = is_parameter(tensor);
-    packed.watch = saved::Watch::make(tensor, packed.parameter);
-    if (has_ended) packed.watch->retire();
-  }
+  Packed packed{{}, saved::Claim::on(tensor), saved::WeakTensor(tensor.getIntrusivePtr())};
+  packed.slot = recompute::Slot::keep(tensor, contents<Guard>(self).scope.recompute && !has_ended, /*exact=*/false);
+  if (has_ended) packed.slot->watch()->retire();
   return enclose(std::move(packed));
   END_HANDLE_TH_ERRORS
 }
@@ -75,16 +82,20 @@ PyObject* unpack(PyObject* self, PyObject* object) {
   const Packed& packed = contents<Packed>(object);
   if (packed.claim) packed.claim->check();
   if (unpacked_originals) unpacked_originals->push_back(packed.original);
+  recompute::enter_backward();
+  recompute::Slot& slot = *packed.slot;
+  slot.settle();
   Tensor values;
-  if (packed.recipe) {
+  if (slot.watch()) {
+    values = slot.watch()->follow();
+    if (!torch::autograd::get_current_graph_task_keep_graph()) slot.watch()->retire();
+  } else if (values = original_for_function(packed); !values.defined()) {
     const py::gil_scoped_release unlocked;
-    values = packed.recipe->get();
-  } else {
-    values = packed.watch->follow();
-    if (!torch::autograd::get_current_graph_task_keep_graph()) packed.watch->retire();
+    values = slot.get();
   }
-  if (packed.parameter && packed.watch->overwritten())
-    contents<Guard>(self).on_parameter(packed.watch->place_of_write());
+  if (const saved::Watch* parameter = slot.parameter(); parameter && parameter->overwritten()) {
+    contents<Guard>(self).on_parameter(parameter->place_of_write());
+  }
   return THPVariable_Wrap(std::move(values));
   END_HANDLE_TH_ERRORS
 }
@@ -106,9 +117,12 @@ py::object bind(PyMethodDef& method, const py::object& self) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
 }
 
-py::tuple make_hooks(bool route, bool recompute, bool converted, py::object settings, py::object on_parameter) {
+py::tuple make_hooks(bool route, bool recompute, bool more, bool converted, py::object settings,
+                     py::object on_parameter) {
   route || !compat::Materializer::kAvailable ? intercept::observe_writes() : intercept::observe_shape_changes();
-  const saved::Scope scope{route, recompute, converted, /*unlock=*/route};
+  recompute = recompute && compat::Materializer::kAvailable;
+  if (recompute) intercept::observe_cheap_ops(more);
+  const saved::Scope scope{route, recompute, recompute && more, converted, /*unlock=*/route};
   const auto self =
       py::reinterpret_steal<py::object>(enclose(Guard{scope, std::move(settings), std::move(on_parameter), {}}));
   return py::make_tuple(bind(pack_method, self), bind(unpack_method, self));
@@ -116,7 +130,8 @@ py::tuple make_hooks(bool route, bool recompute, bool converted, py::object sett
 
 // A delegate's unpack hook, in a form that tells the operators its scope without the GIL.
 py::object make_delegate(py::object unpack_hook, bool route, bool unlock, bool replay) {
-  const saved::Scope scope{route, /*recompute=*/false, /*converted=*/route, unlock, /*delegated=*/true, replay};
+  const saved::Scope scope{route,  /*recompute=*/false, /*more=*/false, /*converted=*/route,
+                           unlock, /*delegated=*/true,  replay};
   return bind(delegate_method,
               py::reinterpret_steal<py::object>(enclose(Guard{scope, {}, {}, std::move(unpack_hook)})));
 }
@@ -176,8 +191,11 @@ std::vector<SavedVariable*> saved_variables_of(torch::autograd::Node& node) {
 
 void bind_hooks(py::module_& module) {
   saved::host.scope_of = &scope_of;
+  saved::host.is_parameter = &is_parameter;
+  saved::host.is_distributed = &is_distributed;
   saved::host.saved_variables_of = &saved_variables_of;
   module.def("make_hooks", &make_hooks);
+  module.def("is_routing", &saved::routing);
   module.def("make_delegate", &make_delegate);
   module.def("saved_tensors", torch::wrap_pybind_function(&saved_tensors));
   module.def("settings_of", [](py::handle hook) {

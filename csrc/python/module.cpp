@@ -1,6 +1,5 @@
 #include "../cpu/backends.h"
 #include "../launch/launch.h"
-#include "../recompute/rebuilt.h"
 #include "bindings.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -9,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   python::bind_hooks(module);
   python::bind_stack(module);
   python::bind_holders(module);
+  python::bind_recipes(module);
 
   // Back ends cross into Python as addresses, since the CUDA one comes from a library of its own.
   module.def("cpu_backends", [] {
@@ -40,6 +40,5 @@ PYBIND11_MODULE(_C, module) {
 #undef SAFE_OPS_ROW
     return parameter_counts;
   });
-  module.def("rebuilds", &recompute::rebuild_count);
   module.def("kernel_calls", &Launch::count);
 }

@@ -2,6 +2,7 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "../recompute/offers.h"
 #include "../saved/scope.h"
 #include "bindings.h"
 
@@ -26,6 +27,7 @@ void set_hook_stack(std::vector<Entry> entries) {
   const std::vector<Entry> old = hook_stack();  // freed last, since that may run Python code
   if (old.empty() || !saved::host.scope_of(old.front().second.ptr()))
     saved::scope_began_at = at::sequence_number::peek();
+  if (entries.empty()) recompute::release_own_pins();
   for (size_t i = 0; i < old.size(); ++i) at::SavedTensorDefaultHooks::pop_hooks();
   for (auto& [pack, unpack] : entries) {
     at::SavedTensorDefaultHooks::lazy_initialize();

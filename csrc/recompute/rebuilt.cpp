@@ -1,76 +1,192 @@
 #include "rebuilt.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/graph_task.h>
 
-#include <atomic>
+#include <numeric>
+
+#include "../saved/direct.h"
+#include "policy.h"
 
 namespace safe_ops::recompute {
 namespace {
 
-std::atomic<int64_t> rebuilds{0};
+Tensor bytes_of(const Tensor& whole) {
+  return saved::Geometry{{int64_t(whole.nbytes())}, {1}, 0, caffe2::TypeMeta::Make<uint8_t>(), whole.key_set()}.in(
+      whole);
+}
 
 }  // namespace
 
-std::shared_ptr<Rebuilt> Rebuilt::make(const Layout& layout, const Recipe& recipe) {
-  auto rebuilt = std::make_shared<Rebuilt>();
-  for (const auto& step : recipe.steps_) {
-    if (!rebuilt->ingredients_.emplace_back(step.x.lock())) return nullptr;
+// One rebuild. Each part is computed once, however many read it, and is freed after the last of them.
+class Rebuilt::Pass {
+ public:
+  static Tensor run(Rebuilt& root) {
+    const saved::DirectDispatch direct;
+    Pass pass;
+    pass.count_readers(root);
+    return pass.read(root, /*references=*/0);
   }
-  rebuilt->layout_ = layout;
-  rebuilt->recipe_ = recipe;
-  rebuilt->cost_ = recipe.cost() + 1;
-  return rebuilt;
-}
 
-void Rebuilt::add_consumer() {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  ++consumers_;
-}
+ private:
+  struct Entry {
+    Rebuilt* part;
+    std::shared_ptr<saved::Watch> cache;
+    int64_t readers = 0, served = 0;
+    Tensor values;
+  };
 
-Tensor Rebuilt::get() {
-  Tensor values = peek();
-  std::shared_ptr<saved::Watch> dropped;  // freed after the lock
-  const std::lock_guard<std::mutex> lock(mutex_);
-  if (++served_ % consumers_ == 0) {
-    dropped = std::move(cache_);
-  } else if (!cache_) {
-    cache_ = saved::Watch::make_exact(values);
+  Entry* find(const Rebuilt& part) {
+    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& e) { return e.part == &part; });
+    return found == entries_.end() ? nullptr : &*found;
   }
-  return values;
-}
 
-Tensor Rebuilt::peek() {
-  std::unique_lock<std::mutex> lock(mutex_);
-  const std::shared_ptr<saved::Watch> cache = cache_;
-  lock.unlock();
-  return cache ? cache->get() : compute();
-}
-
-Tensor Rebuilt::compute() const {
-  RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
-  ++rebuilds;
-  Forward call{layout_.dtype(), layout_.flat()};
-  call.stage_count = 0;
-  c10::SmallVector<Tensor, kMaxStages> inputs;
-  for (size_t i = 0; i < ingredients_.size(); ++i) {
-    const Recipe::Step& step = recipe_.steps_[i];
-    const void* x = address(inputs.emplace_back(layout_.conform(ingredients_[i]->peek())));
-    if (step.constants.defined()) call.shape = layout_.by_channel();
-    // A first step that only reads a tensor needs no stage: the second takes that tensor as its residual.
-    if (i == 0 && ingredients_.size() > 1 && !step.constants.defined() && step.act.kind == Act::None) {
-      call.residual = x;
-    } else {
-      call.stages[call.stage_count++] = {x, address(step.constants), step.act, step.activate_first};
+  void count_readers(Rebuilt& part) {
+    if (Entry* known = find(part)) return void(++known->readers);
+    entries_.push_back({&part, part.cached(), 1});
+    if (entries_.back().cache) return;
+    for (const Input& input : part.inputs_) {
+      if (input.part) count_readers(*input.part);
     }
   }
-  Tensor y = layout_.empty();
-  call.y = y.mutable_data_ptr();
-  Launch(layout_.device()).forward(call);
-  return y;
+
+  // `references` counts all that hold the part. Those beyond this pass's readers will want it again.
+  Tensor read(Rebuilt& part, int64_t references) {
+    Entry& entry = *find(part);
+    if (entry.cache) return entry.cache->get();
+    if (!entry.values.defined()) {
+      std::vector<Tensor> inputs = read_inputs(part);
+      entry.values = part.compute(inputs);
+      if (references > entry.readers && has_room_for(entry.values.nbytes())) part.set_cache(entry.values);
+    }
+    return ++entry.served == entry.readers ? std::move(entry.values) : entry.values;
+  }
+
+  // The longest chain goes first, so that no other input waits in memory meanwhile.
+  std::vector<Tensor> read_inputs(const Rebuilt& whole) {
+    const std::vector<Input>& inputs = whole.inputs_;
+    const auto length = [&](size_t i) { return inputs[i].part ? inputs[i].part->work_.moved : 0; };
+    c10::SmallVector<size_t, 8> order(inputs.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return length(a) > length(b); });
+    std::vector<Tensor> values(inputs.size());
+    for (const size_t i : order) {
+      const auto& [kept, part] = inputs[i];
+      values[i] = kept ? kept->peek() : whole.recipe_->ingredients[i].geometry.in(read(*part, part.use_count()));
+    }
+    return values;
+  }
+
+  c10::SmallVector<Entry, 4> entries_;
+};
+
+class Rebuilt::Consumer final : public Value {
+ public:
+  Consumer(std::shared_ptr<Rebuilt> whole, const Tensor& view)
+      : whole_(std::move(whole)), geometry_(saved::Geometry::of(view)) {}
+
+  Tensor get() override {
+    const std::lock_guard<std::mutex> own(mutex_);
+    if (!whole_) return last_->get();
+    const Tensor values = Pass::run(*whole_);
+    std::unique_lock<std::mutex> lock(whole_->mutex_);
+    const bool others_wait = ++whole_->served_ % whole_->consumers_ != 0;
+    lock.unlock();
+    const bool frees_graph =
+        torch::autograd::get_current_graph_task_id() >= 0 && !torch::autograd::get_current_graph_task_keep_graph();
+    if (frees_graph && whole_.use_count() == 1) {
+      // The ingredients can go before the node makes its gradients. What it has been given is its own business.
+      last_ = saved::Watch::make(geometry_.in(values));
+      last_->retire();
+      whole_.reset();
+    } else {
+      whole_->set_cache(others_wait ? values : Tensor());
+    }
+    return geometry_.in(values);
+  }
+
+  Tensor peek() override {
+    const std::lock_guard<std::mutex> own(mutex_);
+    if (!whole_) return last_->get();
+    const Tensor values = Pass::run(*whole_);
+    if (has_room_for(values.nbytes())) whole_->set_cache(values);
+    return geometry_.in(values);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<Rebuilt> whole_;
+  std::shared_ptr<saved::Watch> last_;  // in its place, for a node that unpacks twice
+  const saved::Geometry geometry_;
+};
+
+Rebuilt::Rebuilt(const Tag& tag, std::vector<Input> inputs)
+    : layout_(tag.layout), stream_(tag.stream), recipe_(tag.recipe), inputs_(std::move(inputs)), work_(recipe_->work) {
+  for (auto input = inputs_.begin(); input != inputs_.end(); ++input) {
+    const auto is_same = [&](const Input& earlier) { return earlier.part == input->part; };
+    if (input->part && std::none_of(inputs_.begin(), input, is_same)) work_ += input->part->work_;
+  }
+  if (inputs_.size() != 1) return;
+  if (inputs_[0].part) parameter_ = inputs_[0].part->parameter_;
+  if (recipe_->ingredients[0].is_parameter) parameter_ = std::dynamic_pointer_cast<saved::Watch>(inputs_[0].kept);
 }
 
-int64_t rebuild_count() {
-  return rebuilds;
+std::shared_ptr<Value> Rebuilt::add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tag& tag, const Tensor& view) {
+  Tensor original;
+  if (verifying) {
+    const saved::DirectDispatch direct;
+    original = bytes_of(tag.whole(view)).clone();
+  }
+  {
+    const std::lock_guard<std::mutex> lock(rebuilt->mutex_);
+    ++rebuilt->consumers_;
+    if (original.defined()) std::swap(rebuilt->original_, original);
+  }
+  count(Event::Used);
+  return std::make_shared<Consumer>(std::move(rebuilt), view);
+}
+
+// Another stream computes its own, so that neither has to wait for the other.
+std::shared_ptr<saved::Watch> Rebuilt::cached() {
+  const auto stream = current_stream(layout_.device());
+  const std::lock_guard<std::mutex> lock(mutex_);
+  return cached_on_ == stream ? cache_ : nullptr;
+}
+
+void Rebuilt::set_cache(const Tensor& values) {
+  if (values.defined() && cached()) return;
+  auto watch =
+      values.defined() ? saved::Watch::make_exact(values) : nullptr;  // what it replaces is freed after the lock
+  const auto stream = current_stream(layout_.device());
+  const std::lock_guard<std::mutex> lock(mutex_);
+  cache_.swap(watch);
+  cached_on_ = stream;
+}
+
+Tensor Rebuilt::compute(std::vector<Tensor>& inputs) {
+  RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
+  count(Event::Rebuilt);
+  if (const auto stream = current_stream(layout_.device()); stream != stream_) {
+    // The allocator would otherwise hand an ingredient's memory to its own stream while this one is still reading.
+    for (const Tensor& input : inputs) {
+      if (input.device() != layout_.device()) continue;
+      c10::impl::VirtualGuardImpl(input.device().type()).recordDataPtrOnStream(input.storage().data_ptr(), *stream);
+    }
+  }
+  Tensor values = recipe_->run(inputs, layout_);
+  inputs.clear();
+  if (!layout_.matches(values) || !fills_storage(values)) values = layout_.empty().copy_(values);
+
+  std::unique_lock<std::mutex> lock(mutex_);
+  const Tensor original = original_;
+  lock.unlock();
+  if (original.defined()) {
+    TORCH_CHECK(bytes_of(values).equal(original), "safe_ops: a ", values.toString(), " ", values.sizes(), " that ",
+                recipe_->name(), " has rebuilt differs from the one in the forward pass.");
+    count(Event::Verified);
+  }
+  return values;
 }
 
 }  // namespace safe_ops::recompute

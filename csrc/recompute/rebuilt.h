@@ -1,36 +1,52 @@
-// A recipe that consumers have saved. It is rebuilt for the first of them, and dropped after the last.
+// A recipe in use, with what it reads. It is rebuilt for the first of its consumers, and dropped after the last.
 #pragma once
 
 #include <mutex>
 
 #include "../saved/watch.h"
-#include "recipe.h"
+#include "tag.h"
 
 namespace safe_ops::recompute {
 
-class Rebuilt final : public Value {
+class Rebuilt {
  public:
-  // Null if an ingredient is gone.
-  static std::shared_ptr<Rebuilt> make(const Layout& layout, const Recipe& recipe);
+  // One of the two, for each ingredient.
+  struct Input {
+    std::shared_ptr<Value> kept;
+    std::shared_ptr<Rebuilt> part;
+  };
 
-  void add_consumer();
-  Tensor get() override;
-  Tensor peek() override;
-  int cost() const override { return cost_; }
+  Rebuilt(const Tag& tag, std::vector<Input> inputs);
+
+  // What a node keeps in place of `view`, which is a view of the tagged tensor.
+  static std::shared_ptr<Value> add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tag& tag, const Tensor& view);
+
+  // Of a rebuild that finds nothing cached.
+  const Work& work() const { return work_; }
+
+  // The parameter that this is computed from, if it reads nothing else, as a cast of one does.
+  const std::shared_ptr<saved::Watch>& parameter() const { return parameter_; }
 
  private:
-  Tensor compute() const;
+  class Consumer;
+  class Pass;
 
-  Layout layout_;
-  Recipe recipe_;
-  std::vector<std::shared_ptr<Value>> ingredients_;
-  int cost_ = 0;
-  std::mutex mutex_;
+  std::shared_ptr<saved::Watch> cached();
+  void set_cache(const Tensor& values);  // undefined to drop it
+  Tensor compute(std::vector<Tensor>& inputs);
+
+  const Layout layout_;
+  const std::optional<c10::Stream> stream_;
+  const std::shared_ptr<const Recipe> recipe_;
+  const std::vector<Input> inputs_;
+  Work work_;
+  std::shared_ptr<saved::Watch> parameter_;
+
+  std::mutex mutex_;  // for the rest
   int64_t consumers_ = 0, served_ = 0;
-  std::shared_ptr<saved::Watch> cache_;  // holds the values between the first consumer and the last
+  std::shared_ptr<saved::Watch> cache_;  // watched, because a consumer may write to what it is given
+  std::optional<c10::Stream> cached_on_;
+  Tensor original_;  // while verifying
 };
-
-// How many tensors this process has rebuilt.
-int64_t rebuild_count();
 
 }  // namespace safe_ops::recompute

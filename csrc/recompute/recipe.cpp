@@ -1,46 +1,47 @@
 #include "recipe.h"
 
+#include "../saved/host.h"
+#include "../saved/watch.h"
+#include "tag.h"
+
 namespace safe_ops::recompute {
 
-Recipe::Recipe(const std::shared_ptr<Value>& x, Tensor constants) {
-  if (x && x->cost() < kMaxStages) steps_.push_back({x, std::move(constants)});
+// NumPy and other processes keep their pointers, which shows in a storage that cannot be resized. FSDP frees a
+// parameter's memory between forward and backward, through a second tensor that it has on the same storage.
+bool may_change_unseen(const Tensor& tensor) {
+  if (tensor.is_inference() || !tensor.storage().resizable()) return true;
+  if (!saved::host.is_parameter(tensor)) return false;
+  const int64_t owners = compat::native_references(saved::storage_of(tensor)) - saved::watches_on(tensor);
+  return owners > (tensor.is_view() ? 2 : 1) && saved::host.is_distributed();
 }
 
-Recipe Recipe::then(const Activation& act) const {
-  if (act.kind == Act::None || !*this) return *this;
-  if (steps_.back().act.kind != Act::None) return {};
-  Recipe longer = *this;
-  longer.steps_.back().act = act;
-  return longer;
-}
-
-Recipe Recipe::plus(const Recipe& other) const {
-  if (!*this || !other || cost() + other.cost() > kMaxStages) return {};
-  // Addition commutes, so either may go last, as long as it is a single step. A step with no activation is better
-  // there, since it leaves room for an activation after the sum.
-  enum Fitness { kChain, kActivated, kBare, kNormalized };
-  const auto fitness = [](const Recipe& recipe) {
-    if (recipe.steps_.size() > 1) return kChain;
-    const Step& step = recipe.steps_.front();
-    if (step.act.kind != Act::None) return kActivated;
-    return step.constants.defined() ? kNormalized : kBare;
-  };
-  const bool mine_last = fitness(*this) >= fitness(other);
-  const Recipe& term = mine_last ? *this : other;
-  if (fitness(term) == kChain) return {};
-  Recipe sum = mine_last ? other : *this;
-  Step& last = sum.steps_.emplace_back(term.steps_.front());
-  last.activate_first = last.act.kind != Act::None;
-  return sum;
-}
-
-int Recipe::cost() const {
-  int total = 0;
-  for (const Step& step : steps_) {
-    const auto x = step.x.lock();
-    total += x ? x->cost() : kMaxStages + 1;
+Ingredient Ingredient::of(const Tensor& tensor, const std::shared_ptr<Value>& kept) {
+  Ingredient made;
+  made.geometry = saved::Geometry::of(tensor);
+  made.is_unreliable = may_change_unseen(tensor);
+  if (made.is_unreliable) return made;
+  made.kept = kept;
+  made.seal = std::make_shared<saved::Seal>(tensor);
+  made.is_parameter = saved::host.is_parameter(tensor);
+  if (auto tag = Tag::on(tensor)) {
+    if (made.seal->state() == saved::Seal::State::Watched) {
+      tag->slots.clear();  // recipes will start from it, so it would stay even if its savers let go
+    } else if (tag->recipe) {
+      made.tag = std::move(tag);
+    }
   }
-  return total;
+  return made;
+}
+
+Ingredient Ingredient::overwritten(const Tensor& tensor) {
+  Ingredient made;
+  made.geometry = saved::Geometry::of(tensor);
+  if (auto tag = Tag::on(tensor); tag && tag->recipe) made.tag = std::move(tag);
+  return made;
+}
+
+bool Recipe::is_spare(const Tensor& input, const Layout& layout) {
+  return input.use_count() == 1 && input.storage().use_count() == 1 && fills_storage(input) && layout.matches(input);
 }
 
 }  // namespace safe_ops::recompute

@@ -1,38 +1,65 @@
-// Recipes: how to compute a tensor again, bit for bit, from values that backward keeps anyway.
+// Recipes: how to compute a tensor again, bit for bit, from its ingredients.
 //
-// A recipe refers to its ingredients weakly, so it keeps no memory alive until a consumer saves it.
+// A recipe keeps no memory alive. Whether it is used is the policy's decision, when something saves the tensor.
 #pragma once
 
-#include "../launch/launch.h"
+#include "../launch/layout.h"
+#include "../saved/geometry.h"
+#include "../saved/seal.h"
 #include "../saved/value.h"
 
 namespace safe_ops::recompute {
 
 using saved::Value;
+class Tag;
+
+// A tensor that an op has read. There are up to three ways to get at its values later.
+struct Ingredient {
+  std::weak_ptr<Value> kept;          // the form in which the op's own node keeps it
+  std::shared_ptr<saved::Seal> seal;  // its own memory, while that lives and is not written
+  std::shared_ptr<Tag> tag;           // the recipe for its storage
+  saved::Geometry geometry;
+  bool is_parameter = false;  // so that keeping it costs nothing
+  bool is_unreliable = false;
+
+  // Call before anything writes to the tensor.
+  static Ingredient of(const Tensor& tensor, const std::shared_ptr<Value>& kept = nullptr);
+
+  // For the tensor that the op is about to overwrite.
+  static Ingredient overwritten(const Tensor& tensor);
+
+  bool is_lost() const { return !seal && !tag && kept.expired(); }
+};
+
+// Whether a tensor's memory may change or go with no call of the barrier, and so must not be relied on.
+bool may_change_unseen(const Tensor& tensor);
+
+struct Work {
+  double moved = 0;  // the bytes that a plain copy would read and write in the same time
+  double flops = 0;  // of convolutions and matrix products
+
+  Work& operator+=(const Work& more) {
+    moved += more.moved;
+    flops += more.flops;
+    return *this;
+  }
+};
 
 class Recipe {
  public:
-  Recipe() = default;  // no recipe; whatever is built on it is none either
-  explicit Recipe(const std::shared_ptr<Value>& x, Tensor constants = {});
+  virtual ~Recipe() = default;
 
-  Recipe then(const Activation& act) const;
-  Recipe plus(const Recipe& other) const;
-  explicit operator bool() const { return !steps_.empty(); }
+  // `inputs` has each ingredient's values. One that nothing else refers to may be overwritten.
+  virtual Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const = 0;
+  virtual std::string name() const = 0;
 
- private:
-  friend class Rebuilt;
+  std::vector<Ingredient> ingredients;
+  Work work;
+  bool only_gathers = false;  // as `cat` does: its ingredients may well be gathered again, and then be shared
 
-  // As a Stage: each step takes the one before it as its residual.
-  struct Step {
-    std::weak_ptr<Value> x;
-    Tensor constants;
-    Activation act = {};
-    bool activate_first = false;
-  };
-
-  int cost() const;  // more than kMaxStages once an ingredient is gone
-
-  std::vector<Step> steps_;
+ protected:
+  // Whether an input is a rebuilt tensor that this recipe alone reads, and that the result can take the place of.
+  static bool is_spare(const Tensor& input, const Layout& layout);
 };
 
 }  // namespace safe_ops::recompute

@@ -1,65 +1,62 @@
 #include "tag.h"
 
-#include "rebuilt.h"
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "counts.h"
 
 namespace safe_ops::recompute {
-
 namespace {
 
-class View final : public Value {
- public:
-  View(std::shared_ptr<Value> whole, const Tensor& view)
-      : whole_(std::move(whole)), sizes_(view.sizes()), strides_(view.strides()), offset_(view.storage_offset()) {}
-
-  Tensor get() override { return whole_->get().as_strided(sizes_, strides_, offset_); }
-  Tensor peek() override { return whole_->peek().as_strided(sizes_, strides_, offset_); }
-  int cost() const override { return whole_->cost(); }
-
- private:
-  std::shared_ptr<Value> whole_;
-  c10::DimVector sizes_, strides_;
-  int64_t offset_;
-};
-
-std::shared_ptr<Tag> tag_on_storage(const Tensor& tensor) {
-  return is_ordinary(tensor) ? std::static_pointer_cast<Tag>(saved::Seal::note_on(tensor)) : nullptr;
-}
+// Tags refer to those of their ingredients. A chain is cut at this length, which bounds every walk over them.
+constexpr int64_t kMostSteps = 48;
 
 }  // namespace
 
-std::shared_ptr<Tag> Tag::attach(const Tensor& tensor, Recipe recipe) {
-  if (tensor.is_view() || tensor.storage_offset() || !tensor.is_non_overlapping_and_dense()) return nullptr;
-  auto tag = std::make_shared<Tag>();
-  tag->layout_ = Layout::like(tensor);
-  tag->recipe_ = std::move(recipe);
-  tag->seal_.emplace(tensor, tag);
+Tag::Tag(const Tensor& tensor, uint32_t due_bumps)
+    : seal(tensor, due_bumps),
+      layout(Layout::like(tensor)),
+      stream(current_stream(tensor.device())),
+      geometry_(saved::Geometry::of(tensor)) {}
+
+std::shared_ptr<Tag> Tag::attach(const Tensor& tensor, std::shared_ptr<Recipe> recipe, uint32_t due_bumps) {
+  if (!is_ordinary(tensor) || !fills_storage(tensor) || may_change_unseen(tensor)) return nullptr;
+  auto tag = std::make_shared<Tag>(tensor, due_bumps);
+  tag->seal.leave_note(tag);
+  if (!recipe) return tag;
+  for (Ingredient& ingredient : recipe->ingredients) {
+    if (ingredient.tag && tag->steps_ + ingredient.tag->steps_ > kMostSteps) ingredient.tag.reset();
+    if (ingredient.is_lost()) {
+      tag->lacks_reliable_ingredient = ingredient.is_unreliable;
+      return tag;
+    }
+    if (ingredient.tag) tag->steps_ += ingredient.tag->steps_;
+  }
+  tag->recipe = std::move(recipe);
+  count(Event::Made);
   return tag;
 }
 
 std::shared_ptr<Tag> Tag::on(const Tensor& tensor) {
-  auto tag = tag_on_storage(tensor);
-  return tag && tag->layout_.matches(tensor) && tensor.storage_offset() == 0 ? tag : nullptr;
+  if (!is_ordinary(tensor)) return nullptr;
+  auto tag = std::static_pointer_cast<Tag>(saved::Seal::note_on(tensor));
+  const bool holds = tag && tag->thread_ == std::this_thread::get_id() && tag->seal.has_same_version();
+  return holds ? tag : nullptr;
 }
 
-std::shared_ptr<Value> Tag::substitute(const Tensor& tensor) {
-  const auto tag = tag_on_storage(tensor);
-  if (!tag || !tag->recipe_ || tensor.scalar_type() != tag->layout_.scalar_type()) return nullptr;
-  std::shared_ptr<Rebuilt> rebuilt;
-  {
-    const std::lock_guard<std::mutex> lock(tag->mutex_);
-    rebuilt = tag->rebuilt_.lock();
-    if (!rebuilt) tag->rebuilt_ = rebuilt = Rebuilt::make(tag->layout_, tag->recipe_);
-  }
-  if (!rebuilt) return nullptr;
-  rebuilt->add_consumer();
-  if (tag->layout_.sizes() == tensor.sizes() && tag->layout_.strides() == tensor.strides()) return rebuilt;
-  return std::make_shared<View>(std::move(rebuilt), tensor);
+bool Tag::is_made_from(const Tensor& tensor) const {
+  return recipe && std::any_of(recipe->ingredients.begin(), recipe->ingredients.end(), [&](const Ingredient& each) {
+           return (each.seal && each.seal->is_on(tensor)) || (each.tag && each.tag->is_made_from(tensor));
+         });
 }
 
-Recipe Tag::recipe_for(const Tensor& tensor) {
-  if (const auto watch = saved::Watch::find(tensor)) return Recipe(watch);
-  const auto tag = Tag::on(tensor);
-  return tag ? tag->recipe_ : Recipe();
+bool fills_storage(const Tensor& tensor) {
+  return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
+std::optional<c10::Stream> current_stream(c10::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 }  // namespace safe_ops::recompute

@@ -119,6 +119,7 @@ void Barrier::resume() {
 void Barrier::fall() {
   while (!armed.empty()) armed.back()->disarm(Watch::State::Lapsed);
   note.reset();
+  ++falls_;
   if (installed_) storage().set_allocator(ResizeDetector::inside(storage().allocator()));
   installed_ = false;
 }

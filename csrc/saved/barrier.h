@@ -70,10 +70,16 @@ class Barrier {
   // Whether the storage still has the memory that it had when the barrier was raised.
   bool is_unmoved() const;
 
+  // How often it has fallen.
+  uint64_t falls() const { return falls_; }
+
+  // Null if the storage is gone. Call this one without the lock.
+  c10::Storage lock_storage() const { return c10::Storage(storage_.lock()); }
+
   c10::StorageImpl& storage() const { return *storage_._unsafe_get_target(); }
 
   std::vector<Watch*> armed;
-  int64_t watches = 0;                 // in any state; each holds a reference to the storage
+  int64_t watches = 0;                 // in any state, and pins; each holds a reference to the storage
   std::list<Claim*> claims, accessed;  // before and after a mutable access
   std::shared_ptr<Claim> refused;      // see Claim::check
   std::vector<Holder> holders;
@@ -89,6 +95,7 @@ class Barrier {
   size_t size_ = 0;
   bool installed_ = false;  // the storage's callback is ours
   int64_t users_ = 0, pauses_ = 0;
+  uint64_t falls_ = 0;
 };
 
 }  // namespace safe_ops::saved

@@ -91,6 +91,12 @@ void Claim::check() {
   TORCH_CHECK(late_read.empty(), late_read);
 }
 
+bool Claim::is_untouched(const at::Tensor& tensor) const {
+  if (!is_ordinary(tensor) || counter_.current_version() != first_version_) return false;
+  const Lock held = lock_barriers();
+  return !access_ && &barrier_->storage() == storage_of(tensor) && barrier_->is_up();
+}
+
 void Claim::mark_refused() {
   const Lock held = lock_barriers();
   refused_ = true;

@@ -36,6 +36,9 @@ class Claim : public std::enable_shared_from_this<Claim> {
   // Call in backward, where stock would check the version. It raises if someone was harmed by a write.
   void check();
 
+  // Whether a tensor is still on the claimed storage, and nothing has taken a mutable pointer to that.
+  bool is_untouched(const at::Tensor& tensor) const;
+
   // For a write that stock would refuse at once, whatever backward does.
   void mark_refused();
 

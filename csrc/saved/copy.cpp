@@ -1,13 +1,13 @@
 #include "copy.h"
 
-#include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
-#include <c10/core/InferenceMode.h>
 
 #include <atomic>
 #include <numeric>
 
 #include "../launch/layout.h"
+#include "direct.h"
+#include "geometry.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -16,28 +16,24 @@ constexpr int64_t kWidestElement = 16;  // bytes; a copy starts on a multiple, s
 
 std::atomic<int64_t> copied{0};
 
-// Copying runs in the middle of someone else's operator, so it must go straight to the device's kernel.
-struct DirectDispatch {
-  c10::InferenceMode ordinary{false};
-  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set, c10::default_excluded_set};
-  at::DisableRecordFunctionGuard unrecorded;
-};
-
-// Reads through a storage of its own, since a kernel that took a mutable pointer to this one would call back.
+// Reads through a storage of its own, since a kernel that took a mutable pointer to this one would call back. The
+// offset is not added to the pointer, which on Apple's GPUs is the handle of a buffer.
 void fill(const Tensor& copy, const Tensor& source, int64_t first_byte, c10::IntArrayRef strides) {
-  void* first = static_cast<char*>(const_cast<void*>(source.storage().data())) + first_byte;
-  copy.copy_(at::from_blob(first, copy.sizes(), strides, copy.options()));
+  const c10::Storage& memory = source.storage();
+  c10::Storage borrowed({}, memory.nbytes(), c10::DataPtr(const_cast<void*>(memory.data()), source.device()));
+  Geometry geometry = Geometry::of(copy);
+  geometry.strides = c10::DimVector(strides);
+  geometry.offset = first_byte / copy.element_size();
+  copy.copy_(geometry.in(std::move(borrowed), c10::VariableVersion(0)));
   copied += copy.nbytes();
 }
 
 // A tensor like `original`, with its dtype and its lazy flags, that lies in `memory`.
 Tensor view_in(const Tensor& memory, const Tensor& original, c10::IntArrayRef strides, int64_t first_byte) {
-  Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(memory.storage()),
-                                                         original.key_set(), original.dtype());
-  c10::TensorImpl* impl = view.unsafeGetTensorImpl();
-  impl->set_sizes_and_strides(original.sizes(), strides, first_byte / original.element_size());
-  impl->set_version_counter(memory.unsafeGetTensorImpl()->version_counter());
-  return view;
+  Geometry geometry = Geometry::of(original);
+  geometry.strides = c10::DimVector(strides);
+  geometry.offset = first_byte / original.element_size();
+  return geometry.in(memory);
 }
 
 std::shared_ptr<c10::Event> record_event(c10::Device device) {
@@ -59,6 +55,7 @@ Extent Extent::of(const Tensor& tensor) {
 
 std::vector<Copy> copy_views(c10::ArrayRef<Tensor> views) {
   const DirectDispatch direct;
+  const at::DisableRecordFunctionGuard unrecorded;
   std::vector<Extent> extents;
   for (const Tensor& view : views) extents.push_back(Extent::of(view));
   std::vector<size_t> order(views.size());

@@ -15,6 +15,12 @@ struct Host {
   // The scope that an unpack hook stands for, or null for someone else's hook. It needs no GIL.
   const Scope* (*scope_of)(PyObject* unpack_hook) = nullptr;
 
+  // Whether a tensor is an nn.Parameter, or a view of one. It needs no GIL.
+  bool (*is_parameter)(const at::Tensor& tensor) = nullptr;
+
+  // Whether this process is in a process group.
+  bool (*is_distributed)() = nullptr;
+
   // Brings this thread's stack of hooks in step with its scopes.
   void (*refresh_scopes)() = nullptr;
 

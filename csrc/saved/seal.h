@@ -1,33 +1,57 @@
-// A seal ties a note to a storage until anything takes a mutable pointer to it.
+// Seals, which tell whether a tensor still holds what it held, and pins. Neither makes a write copy anything.
 #pragma once
 
 #include "barrier.h"
 
 namespace safe_ops::saved {
 
+// It keeps no memory alive, and breaks when anything takes a mutable pointer to the storage or moves the version.
 class Seal {
  public:
-  Seal(const at::Tensor& tensor, std::weak_ptr<void> note) {
-    const Lock held = lock_barriers();
-    barrier_ = Barrier::acquire(tensor);
-    if (barrier_->raise()) barrier_->note = std::move(note);
-  }
-
+  // `due_bumps` are those that the write which has just filled the tensor has yet to add to its version.
+  explicit Seal(const at::Tensor& tensor, uint32_t due_bumps = 0);
   Seal(const Seal&) = delete;
   Seal& operator=(const Seal&) = delete;
+  ~Seal();
 
-  ~Seal() {
-    const Lock held = lock_barriers();
-    barrier_->release();
-  }
+  // Ties a note to the storage until its next mutable access.
+  void leave_note(std::weak_ptr<void> note);
+  static std::shared_ptr<void> note_on(const at::Tensor& tensor);
 
-  static std::shared_ptr<void> note_on(const at::Tensor& tensor) {
-    const Lock held = lock_barriers();
-    const Barrier* barrier = Barrier::find(storage_of(tensor));
-    return barrier && barrier->is_up() ? barrier->note.lock() : nullptr;
-  }
+  enum class State {
+    Broken,   // the tensor was written or freed
+    Intact,   // it lives
+    Watched,  // and backward keeps its storage
+  };
+  State state() const;
+
+  // Whether the storage lives with no mutable access since. The version may have moved, or have yet to.
+  bool is_undisturbed() const;
+  bool holds() const;  // the same, with the lock held
+  bool has_same_version() const { return counter_.current_version() == version_; }
+
+  // Null once it has been freed. Ask for the state after this, and it holds for the memory that you were given.
+  c10::Storage storage() const;
+  bool is_on(const at::Tensor& tensor) const { return &barrier_->storage() == storage_of(tensor); }
+  const c10::VariableVersion& counter() const { return counter_; }
 
  private:
+  Barrier* barrier_;
+  uint64_t falls_;
+  c10::VariableVersion counter_;
+  uint32_t version_;
+};
+
+// Keeps a tensor's memory alive. Like a watch's, its reference is not taken for that of someone who may read it.
+class Pin {
+ public:
+  explicit Pin(const at::Tensor& tensor);
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+  ~Pin();
+
+ private:
+  c10::Storage storage_;
   Barrier* barrier_;
 };
 

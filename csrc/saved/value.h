@@ -17,9 +17,16 @@ class Value {
 
   // For anyone else, such as a recipe that uses it as an ingredient.
   virtual Tensor peek() { return get(); }
+};
 
-  // How many tensors are read to get at it, itself included. This bounds the length and the nesting of recipes.
-  virtual int cost() const { return 1; }
+// A tensor that no other code can reach.
+class Owned final : public Value {
+ public:
+  explicit Owned(Tensor tensor) : tensor_(std::move(tensor)) {}
+  Tensor get() override { return tensor_; }
+
+ private:
+  Tensor tensor_;
 };
 
 }  // namespace safe_ops::saved

@@ -19,12 +19,7 @@ constexpr int64_t kMostNeedlessCopies = 8;
 // The watches that this thread's mutable accesses have made copy, since it last saved a tensor.
 thread_local std::vector<std::weak_ptr<Watch>> unconfirmed;
 
-// Lazy conjugation and negation change how bytes are read, not where they lie.
-bool has_ordinary_storage(const Tensor& tensor) {
-  if (!tensor.is_conj() && !tensor.is_neg()) return is_ordinary(tensor);
-  return tensor.layout() == at::kStrided && (tensor.is_cpu() || tensor.is_cuda()) &&
-         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks);
-}
+int64_t watched_bytes = 0;  // guarded by the lock
 
 }  // namespace
 
@@ -39,6 +34,7 @@ Watch::Watch(const Tensor& tensor)
 Watch::~Watch() {
   if (!barrier_) return;
   const Lock held = lock_barriers();
+  if (!parameter_) watched_bytes -= extent_.end - extent_.begin;
   disarm(State::Lapsed);
   --barrier_->watches;
   barrier_->release();
@@ -48,7 +44,7 @@ std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
   for (const auto& copied : std::exchange(unconfirmed, {})) {
     if (const auto watch = copied.lock()) watch->drop_needless_copy();
   }
-  if (auto shared = is_ordinary(tensor) ? find(tensor, /*exact=*/false) : nullptr) return shared;
+  if (auto shared = is_ordinary(tensor) ? find(tensor) : nullptr) return shared;
   auto watch = std::make_shared<Watch>(tensor);
   watch->parameter_ = parameter;
   if (!watch->extent_.empty() && watch->extent_.fits_in(tensor.storage()) && !watch->start()) {
@@ -58,8 +54,8 @@ std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
   return watch;
 }
 
-std::shared_ptr<Watch> Watch::make_exact(const Tensor& tensor) {
-  auto watch = make(tensor);
+std::shared_ptr<Watch> Watch::make_exact(const Tensor& tensor, bool parameter) {
+  auto watch = make(tensor, parameter);
   const Lock held = lock_barriers();
   watch->exact_ = true;
   return watch->state_ == State::Copied ? watch->copy_ : watch;
@@ -72,7 +68,7 @@ std::shared_ptr<Watch> Watch::on_copy(const Copy& copy) {
   return watch;
 }
 
-std::shared_ptr<Watch> Watch::find(const Tensor& tensor, bool exact) {
+std::shared_ptr<Watch> Watch::find(const Tensor& tensor) {
   const Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage_of(tensor));
   if (!barrier || !barrier->is_up()) return nullptr;
@@ -80,11 +76,10 @@ std::shared_ptr<Watch> Watch::find(const Tensor& tensor, bool exact) {
   for (auto it = armed.rbegin(); it != armed.rbegin() + std::min(armed.size(), kRecentWatches); ++it) {
     Watch& watch = **it;
     if (watch.overwritten() || !is_same_view(watch.live_, tensor)) continue;
-    // Savers can share a watch only if they have the same tensor. A recipe just wants the values.
+    // Savers can share a watch only if they have the same tensor.
     const bool same_tensor =
         watch.root_._unsafe_get_target() == root_of(tensor).unsafeGetTensorImpl() && watch.is_root_ != tensor.is_view();
-    if (!exact && !same_tensor) continue;
-    watch.exact_ = watch.exact_ || exact;
+    if (!same_tensor) continue;
     watch.needless_copies_ = 0;
     return watch.weak_from_this().lock();
   }
@@ -95,6 +90,7 @@ bool Watch::start() {
   const Lock held = lock_barriers();
   barrier_ = Barrier::acquire(live_);
   ++barrier_->watches;
+  if (!parameter_) watched_bytes += extent_.end - extent_.begin;
   state_ = State::Lapsed;
   return arm();
 }
@@ -188,10 +184,6 @@ void Watch::retire() {
   if (!exact_ && weak_from_this().use_count() == 1) disarm(State::Lapsed);
 }
 
-int Watch::cost() const {
-  return live_.storage().resizable() ? 1 : kMaxStages;
-}
-
 bool Watch::overwritten() const {
   return live_.unsafeGetTensorImpl()->version_counter().current_version() != version_;
 }
@@ -227,7 +219,7 @@ Tensor Watch::read(bool exact) {
               "safe_ops could not keep its values: a ",
               live_.toString(), " is at version ", live_._version(), "; expected version ", version_, " instead. ",
               extent_.empty()
-                  ? "Only dense CPU and CUDA tensors can be protected; sparse tensors and subclasses cannot."
+                  ? "Only dense CPU and GPU tensors can be protected; sparse tensors and subclasses cannot."
                   : "It was written through a pointer taken before it was saved, or its storage was resized or "
                     "replaced, or the operation wrote nothing.",
               " Clone it before the write.");
@@ -246,9 +238,14 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
          a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
 }
 
-int64_t watches_on(const Tensor& tensor) {
+int64_t bytes_watched() {
   const Lock held = lock_barriers();
-  const Barrier* barrier = Barrier::find(storage_of(tensor));
+  return watched_bytes;
+}
+
+int64_t watches_on(c10::StorageImpl* storage) {
+  const Lock held = lock_barriers();
+  const Barrier* barrier = Barrier::find(storage);
   return barrier ? barrier->watches : 0;
 }
 

@@ -24,10 +24,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   static std::shared_ptr<Watch> make(const Tensor& tensor, bool parameter = false);
 
   // The same, for a holder that will call get() alone, and so need not keep both the tensor and an early copy.
-  static std::shared_ptr<Watch> make_exact(const Tensor& tensor);
-
-  // A watch that already guards this very view at its present values, or null.
-  static std::shared_ptr<Watch> find(const Tensor& tensor) { return find(tensor, /*exact=*/true); }
+  static std::shared_ptr<Watch> make_exact(const Tensor& tensor, bool parameter = false);
 
   // The barrier's callback, which makes the armed watches of a storage copy. Call it without the lock.
   static void before_write(c10::StorageImpl* storage);
@@ -41,8 +38,8 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // As get(), but a write that bumps no version (.data, NumPy) shows through, as it does in stock PyTorch.
   Tensor follow() { return read(/*exact=*/false); }
 
-  // Memory that NumPy or another process can reach may change unseen, so no recipe is to be built on it.
-  int cost() const override;
+  // The tensor as it is now, with no history.
+  const Tensor& watched() const { return live_; }
 
   // Stops guarding against writes, once the only reader has had the values. Some backward kernels take a
   // mutable pointer to what they were given.
@@ -59,7 +56,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // Joins the storage's barrier, and says whether the watch is armed.
   bool start();
   static std::shared_ptr<Watch> on_copy(const Copy& copy);
-  static std::shared_ptr<Watch> find(const Tensor& tensor, bool exact);
+  static std::shared_ptr<Watch> find(const Tensor& tensor);  // one that guards this very tensor at its present values
   void drop_needless_copy();
   Tensor rebound_root() const;
   Tensor read(bool exact);
@@ -92,8 +89,14 @@ Tensor alias_of(const Tensor& tensor);
 // Whether two tensors read the same memory in the same way.
 bool is_same_view(const Tensor& a, const Tensor& b);
 
-// How many of the references to a tensor's storage belong to watches.
-int64_t watches_on(const Tensor& tensor);
+// How many of the references to a tensor's storage belong to watches and pins.
+int64_t watches_on(c10::StorageImpl* storage);
+inline int64_t watches_on(const Tensor& tensor) {
+  return watches_on(storage_of(tensor));
+}
+
+// The bytes that all watches span, but for those on parameters. It falls as backward frees what was saved.
+int64_t bytes_watched();
 
 // Tells a storage's watches that the step from version `before` to `after` wrote no data.
 void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after);

@@ -7,6 +7,7 @@ import torch
 
 from .. import _torch, nn
 from .._guard.parameters import Policy, check_policy
+from .._guard.recomputation import Level, level_of
 from ..nn import _foreign, _leaf
 from . import forward, fusion
 
@@ -34,14 +35,16 @@ def check_model(model: object) -> None:
         raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
 
 
-def convert(model: Model, *, recompute: bool = True, parameters: Policy | None = None) -> Model:
+def convert(model: Model, *, recompute: Level = True, parameters: Policy | None = None) -> Model:
     """Gives a model the safe ops, the guard, fusion and recomputation. It is changed in place and returned.
 
     The model keeps its classes, parameters, hooks and `state_dict`. `recompute=False` trades the memory saving for
-    speed. `parameters` is `guard`'s. Converting again only changes the options.
+    speed, and `"more"` trades some speed for a larger saving. `parameters` is `guard`'s. Converting again only changes
+    the options.
     """
     check_model(model)
     check_policy(parameters)
+    level = level_of(recompute)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module cannot be converted; run it under safe_ops.patch()")
     seen: set[tuple[int, bool]] = set()
@@ -58,7 +61,7 @@ def convert(model: Model, *, recompute: bool = True, parameters: Policy | None =
         callable_ = _torch.has_forward(module)
         # Every block gets a scope, since blocks are also called directly, and replayed by checkpoints.
         if callable_ and (children or not enclosed or fusion.fused_forward(module)):
-            forward.wrap(module, bool(recompute), parameters, inner_leaf=not children and module is not model)
+            forward.wrap(module, level, parameters, inner_leaf=not children and module is not model)
         elif children and not enclosed:
             forward.add_helpers(module)
         pending += [(child, enclosed or callable_) for child in children]

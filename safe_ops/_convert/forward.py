@@ -16,6 +16,7 @@ from .._compile import is_compiling_for_training
 from .._compile.shield import call_shielded
 from .._guard import scope
 from .._guard.parameters import Policy
+from .._guard.recomputation import Level
 from . import fusion
 
 
@@ -47,7 +48,7 @@ class Forward(_Bound):
     def __init__(
         self,
         module: torch.nn.Module,
-        recompute: bool,
+        recompute: Level,
         parameters: Policy | None,
         replaced: Callable[..., Any] | None,
     ) -> None:
@@ -157,7 +158,7 @@ def _unwrapped(state: Any, forward: Forward) -> Any:
     return {**state, "forward": forward.replaced} if forward.replaced and type(state) is dict else state
 
 
-Leaves = list[tuple[torch.nn.Module, bool, Policy | None]]
+Leaves = list[tuple[torch.nn.Module, Level, Policy | None]]
 
 
 def _wrapped_leaves(module: torch.nn.Module) -> Leaves:
@@ -165,7 +166,7 @@ def _wrapped_leaves(module: torch.nn.Module) -> Leaves:
     found: Leaves = []
     for child in module.children():
         if (forward := converted_forward(child)) and forward.inner_leaf:
-            found.append((child, bool(forward.settings.recompute), forward.settings.parameters))
+            found.append((child, forward.settings.recompute or False, forward.settings.parameters))
         elif not isinstance(child.__dict__.get("__reduce_ex__"), _Reduce):
             found += _wrapped_leaves(child)
     return found
@@ -184,7 +185,7 @@ def add_helpers(module: torch.nn.Module) -> None:
 
 
 def restore(
-    module: torch.nn.Module, recompute: bool, parameters: Policy | None, replaced: Callable[..., Any] | None
+    module: torch.nn.Module, recompute: Level, parameters: Policy | None, replaced: Callable[..., Any] | None
 ) -> Forward:
     """A module's `forward`. Pickles of converted models call this: its name and its arguments must stay."""
     add_helpers(module)
@@ -199,7 +200,7 @@ def _rebind(twin: torch.nn.Module) -> torch.nn.Module:
     """Points a shallow copy of a module at itself."""
     add_helpers(twin)
     if forward := converted_forward(twin):
-        wrap(twin, bool(forward.settings.recompute), forward.settings.parameters, forward.inner_leaf)
+        wrap(twin, forward.settings.recompute or False, forward.settings.parameters, forward.inner_leaf)
     return twin
 
 
@@ -208,7 +209,7 @@ def converted_forward(module: torch.nn.Module) -> Forward | None:
     return forward if isinstance(forward, Forward) else None
 
 
-def wrap(module: torch.nn.Module, recompute: bool, parameters: Policy | None, inner_leaf: bool) -> None:
+def wrap(module: torch.nn.Module, recompute: Level, parameters: Policy | None, inner_leaf: bool) -> None:
     unwrap(module)
     forward = module.__dict__["forward"] = restore(module, recompute, parameters, module.__dict__.get("forward"))
     forward.inner_leaf = inner_leaf

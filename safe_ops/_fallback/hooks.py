@@ -44,9 +44,9 @@ def _is_routing() -> bool:
 
 
 def make_hooks(
-    route: bool, recompute: bool, converted: bool, settings: object, on_parameter: Callable[[str], None]
+    route: bool, recompute: bool, more: bool, converted: bool, settings: object, on_parameter: Callable[[str], None]
 ) -> _torch.Hooks:
-    """Nothing is recomputed on this path, whatever `recompute` says."""
+    """Nothing is recomputed on this path, whatever `recompute` and `more` say."""
     if route:
         routing.install(_is_routing)
     guard = _Guard(route, settings, on_parameter)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .parameters import Policy, check_policy
+from .recomputation import Level, level_of
 from .scope import Scope, Settings
 
 
@@ -116,14 +117,15 @@ def unpatched() -> contextlib.AbstractContextManager[object]:
     return _Switch(None)
 
 
-def patch(*, recompute: bool = True, parameters: Policy | None = None) -> contextlib.AbstractContextManager[object]:
+def patch(*, recompute: Level = True, parameters: Policy | None = None) -> contextlib.AbstractContextManager[object]:
     """Gives unedited code the safe ops, the guard and recomputation, in this thread and DataParallel's.
 
     It takes effect at once and lasts until `unpatch()`. Used in a `with`, it lasts for the block. Calling it again
-    only changes the options. `recompute=False` trades the memory saving for speed; `parameters` is `guard`'s.
+    only changes the options. `recompute=False` trades the memory saving for speed, and `"more"` trades some speed for
+    a larger saving. `parameters` is `guard`'s.
     """
     check_policy(parameters)
-    return _Switch(Settings(parameters, route=True, recompute=bool(recompute)))
+    return _Switch(Settings(parameters, route=True, recompute=level_of(recompute)))
 
 
 def unpatch() -> None:

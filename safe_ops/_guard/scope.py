@@ -23,6 +23,7 @@ from .._native.interface import AnyLoan
 from .._native.loader import native
 from .._torch import Hooks, patches
 from .parameters import Policy, report
+from .recomputation import Level
 
 _clock = itertools.count(1)  # orders the opening of scopes and the pushing of other hooks
 
@@ -32,7 +33,7 @@ class Settings(NamedTuple):
 
     parameters: Policy | None = None
     route: bool = False  # stock's activations, adds and batch_norm go to our ops
-    recompute: bool | None = None
+    recompute: Level | None = None
     converted: bool = False  # they do so under other hooks too, and when they record nothing
 
     def within(self, outer: "Settings") -> "Settings":
@@ -124,7 +125,8 @@ def is_in_force(settings: Settings) -> bool:
 def _native_hooks(settings: Settings) -> Hooks:
     _holders.install()
     on_parameter = functools.partial(report, settings.parameters or "warn")
-    return native.make_hooks(settings.route, bool(settings.recompute), settings.converted, settings, on_parameter)
+    recompute, more = bool(settings.recompute), settings.recompute == "more"
+    return native.make_hooks(settings.route, recompute, more, settings.converted, settings, on_parameter)
 
 
 class _Others:

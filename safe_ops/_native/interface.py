@@ -58,7 +58,14 @@ class Native(Protocol):
     ) -> Tensor | None: ...
 
     def make_hooks(
-        self, route: bool, recompute: bool, converted: bool, settings: object, on_parameter: Callable[[str], None], /
+        self,
+        route: bool,
+        recompute: bool,
+        more: bool,
+        converted: bool,
+        settings: object,
+        on_parameter: Callable[[str], None],
+        /,
     ) -> Hooks:
         """The guard's saved-tensor hooks. Backward tells `on_parameter` where a parameter was overwritten."""
 
@@ -110,6 +117,20 @@ class Extension(Native, Protocol):
 
     def on_first_use(self, device_type: str, prepare: Callable[[torch.device], bool], /) -> None:
         """Every op on such a device calls `prepare` first, until it has returned True."""
+
+    def is_routing(self) -> bool:
+        """Whether this thread is under `patch` or in a converted model, as its innermost hooks tell."""
+
+    def recipe_counts(self) -> dict[str, int]:
+        """What has become of this process's recipes. See csrc/recompute/counts.h."""
+
+    def rules(self) -> dict[str, str]:
+        """Each operator whose output gets a recipe, with the name of its row in csrc/recompute/rules.cpp."""
+
+    # These two return what was set before.
+    def set_verifying(self, on: bool, /) -> bool: ...
+
+    def set_smallest_tagged(self, size: int, /) -> int: ...
 
     def saved_tensors(self, stock_getter: Callable[[Any], Any], ctx: object, /) -> tuple[Tensor | None, ...]:
         """`ctx.saved_tensors`, with the objects that were saved."""

@@ -16,13 +16,13 @@ from .build import extension as build_extension
 from .interface import Extension, Native
 
 
-def do_without(what: str, reason: object) -> None:
+def do_without(what: str, reason: object, saves_memory: bool = False) -> None:
     """Warns that native code is missing, or raises if the user has asked for that."""
     if build.mode() == "required":
         raise RuntimeError(f"safe_ops cannot use {what}, and SAFE_OPS_NATIVE=required forbids the fallback: {reason}")
     warnings.warn(
         f"safe_ops cannot use {what}: {reason} Until then it runs on plain PyTorch, which is still free of conflicts "
-        "but is slower and saves no memory.",
+        f"but is slower{'' if saves_memory else ' and saves no memory'}.",
         RuntimeWarning,
         stacklevel=2,
     )

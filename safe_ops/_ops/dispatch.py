@@ -6,10 +6,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _compile, _fallback
-from .._native.loader import native
+from .._native.loader import extension, native
 
 
-def _lacks_kernels(input: Tensor) -> bool:
+def _needs_fallback(input: Tensor) -> bool:
+    # Under `patch` and `convert` the guard protects stock's kernels and replays them, which takes less memory.
+    if extension and extension.is_routing():
+        return False
     return _fallback.is_ordinary(input) and native.backend_name(input.device) is None
 
 
@@ -17,14 +20,14 @@ def activate(input: Tensor, kind: str, a: float, b: float, inplace: bool) -> Ten
     if is_compiling():
         return _compile.activate(input, kind, a, b, inplace)
     result = native.activate(input, kind, a, b, inplace)
-    return _fallback.activate(input, kind, a, b, inplace) if result is None and _lacks_kernels(input) else result
+    return _fallback.activate(input, kind, a, b, inplace) if result is None and _needs_fallback(input) else result
 
 
 def add(input: Tensor, other: Tensor, alpha: float, kind: str, inplace: bool) -> Tensor | None:
     if is_compiling():
         return None
     result = native.add(input, other, alpha, kind, inplace)
-    return _fallback.add(input, other, alpha, kind, inplace) if result is None and _lacks_kernels(input) else result
+    return _fallback.add(input, other, alpha, kind, inplace) if result is None and _needs_fallback(input) else result
 
 
 def batch_norm(*arguments: Any, exchange: object = None) -> Tensor | None:
@@ -33,4 +36,4 @@ def batch_norm(*arguments: Any, exchange: object = None) -> Tensor | None:
         return None
     arguments += (exchange,)
     result = native.batch_norm(*arguments)
-    return _fallback.batch_norm(*arguments) if result is None and _lacks_kernels(arguments[0]) else result
+    return _fallback.batch_norm(*arguments) if result is None and _needs_fallback(arguments[0]) else result

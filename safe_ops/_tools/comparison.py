@@ -3,6 +3,7 @@
 import copy
 import itertools
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from .._convert import revert
 from .._guard import unpatched
-from .._native.loader import native
+from .._native.loader import extension, native
 from . import measure
 
 
@@ -30,7 +31,9 @@ def compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
                 yield f"Stock PyTorch fails on this model: {str(error).splitlines()[0][:120]}"
                 del steps[name]
             else:
+                before = _recipe_counts()
                 peaks[name] = measure.peak_memory(step, device)
+                recipes = _recipe_counts() - before
         times = {name: statistics.median(times) for name, times in measure.race(steps, device, rounds=3).items()}
     yield f"One step on {device} (kernels: {native.backend_name(device) or 'none'}):"
     for name in steps:
@@ -38,6 +41,14 @@ def compare(model: torch.nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
         if name != "stock" and peaks.get("stock"):
             line += f"   ({peaks[name] / peaks['stock']:.2f}x memory, {times[name] / times['stock']:.2f}x time)"
         yield line
+    yield f"Recipes in that step: {recipes['made']} made, {recipes['used']} saved in place of a tensor."
+    for event, count in recipes.most_common():
+        if event.startswith("kept"):
+            yield f"  {count:4} x {event}"
+
+
+def _recipe_counts() -> Counter[str]:
+    return Counter(extension.recipe_counts() if extension else {})
 
 
 def copy_of(model: torch.nn.Module) -> torch.nn.Module:

@@ -63,8 +63,9 @@ def _describe(model: torch.nn.Module) -> Iterator[str]:
 def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
     """Prints what `convert` put on our kernels, fused and left alone, and why; for a stock model, what it would.
 
-    Given example inputs, it also measures the peak memory and time of a training step against stock PyTorch. That
-    runs on copies, so the model, its gradients and the random state stay as they were.
+    Given example inputs, it also measures the peak memory and time of a training step against stock PyTorch, and
+    counts the recipes that were used and refused. That runs on copies, so the model, its gradients and the random state
+    stay as they were.
     """
     check_model(model)
     name = type(model).__name__
@@ -73,7 +74,8 @@ def summary(model: torch.nn.Module, *example_inputs: Any) -> None:
         print(f"{name} is not converted. convert() would do this:")
         model = convert(copy_of(model))
     else:
-        print(f"{name} is converted, with recomputation {'on' if forward.settings.recompute else 'off'}.")
+        level = {True: "on", False: "off", "more": "set to 'more'"}[forward.settings.recompute or False]
+        print(f"{name} is converted, with recomputation {level}.")
     print("\n".join(_describe(model)))
     if example_inputs:
         print("\n".join(compare(model, example_inputs)))

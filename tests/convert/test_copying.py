@@ -53,8 +53,9 @@ def test_a_copy_runs_on_its_own_attributes_and_outlives_the_original(duplicate, 
 
 
 @pytest.mark.parametrize("duplicate", DEEP.values(), ids=DEEP)
-def test_a_deep_copy_shares_nothing_and_keeps_the_options(duplicate):
-    original = safe_ops.convert(build("stock"), recompute=False, parameters="raise")
+@pytest.mark.parametrize("level", [False, "more"])
+def test_a_deep_copy_shares_nothing_and_keeps_the_options(duplicate, level):
+    original = safe_ops.convert(build("stock"), recompute=level, parameters="raise")
     twin = duplicate(original)
     step(twin, images())
     assert_agree(original.state_dict(), build("stock").state_dict())

@@ -2,15 +2,14 @@
 
 import copy
 import statistics
-from functools import partial
 
 import pytest
 import torch
-from support import CPU, growth, held_bytes, native, needs_watch, state_and_gradients
+from support import growth, native, needs_watch
+from support.models import memory_shares, results_of
 from support.networks import UNet, dcgan
 
 import safe_ops
-from safe_ops._tools import measure
 
 models = pytest.importorskip("torchvision.models")
 timm = pytest.importorskip("timm")
@@ -30,7 +29,6 @@ TORCHVISION = [
 ]
 TIMM = ["resnetv2_18", "cs3darknet_s", "ghostnet_050", "repvgg_a0", "dla34", "tf_efficientnetv2_b0", "mobilevit_xxs"]
 CLASSIFIERS = TORCHVISION + TIMM
-NOTHING_TO_REBUILD = ["squeezenet1_1", "retinanet"]  # they have no BatchNorm with a weight to train
 
 
 class Detector(torch.nn.Module):
@@ -110,36 +108,19 @@ def scramble(model):
 
 
 @each_architecture
-def test_results_match_stock(name):
+def test_results_match_stock(name, verified):
     factory, shape, _ = ARCHITECTURES[name]
-    stock = scramble(factory().double())
-    converted, x = safe_ops.convert(copy.deepcopy(stock)), torch.randn(shape, dtype=torch.float64)
+    stock, x = scramble(factory().double()), torch.randn(shape, dtype=torch.float64)
+    converted = [safe_ops.convert(copy.deepcopy(stock), recompute=level) for level in (True, "more")]
     for training in (True, False):
         results = []
-        for model in (converted, stock):
-            torch.manual_seed(1)
-            model.train(training).zero_grad()
+        for model in (stock, *converted):
             with growth(native.kernel_calls) as calls, growth(native.rebuilds) as rebuilds:
-                outputs = list(measure.tensors_in(model(x)))
-                sum(torch.asinh(y).square().mean() for y in outputs).backward()
-            assert (calls() > 0) == (model is converted)
-            assert (rebuilds() > 0) == (model is converted and native.can_watch and name not in NOTHING_TO_REBUILD)
-            results.append((outputs, state_and_gradients(model)))
-        torch.testing.assert_close(*results, rtol=1e-8, atol=1e-8)
-
-
-def memory_shares(stock, x, patched=False):
-    """The peak of a training step, and what its forward pass leaves allocated, as shares of stock's."""
-    figures = []
-    for ours in (True, False):
-        model = safe_ops.convert(copy.deepcopy(stock)) if ours and not patched else stock
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
-        if ours and patched:
-            safe_ops.patch()
-        figures.append((measure.peak_memory(measure.training_step(model, x), CPU), held_bytes(partial(model, x))))
-        safe_ops.unpatch()
-    return [ours / theirs for ours, theirs in zip(*figures, strict=True)]
+                results.append(results_of(model.train(training), x))
+            assert (calls() > 0) == (model is not stock)
+            if (name, model) != ("retinanet", converted[0]):  # all that it keeps is what its convolutions read
+                assert (rebuilds() > 0) == (model is not stock and native.can_watch)
+        torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=1e-8, atol=1e-8)
 
 
 @needs_watch

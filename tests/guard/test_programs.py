@@ -1,15 +1,13 @@
 """Random programs against their oracles. SAFE_OPS_PROGRAMS sets how many are run."""
 
-import contextlib
 import os
 from collections import Counter
 
 import pytest
 import torch
 from support import CONFLICT, growth, native
+from support.oracle import assert_right_or_loud, outcome
 from support.programs import LOCKED, OPS, UNSAVED, VIEWS, WRITES, Program
-
-import safe_ops
 
 PROGRAMS = int(os.environ.get("SAFE_OPS_PROGRAMS", "1200"))
 PARTS = 4
@@ -27,30 +25,6 @@ MIXES = [
 ]
 
 
-class Converted(torch.nn.Module):
-    def forward(self, program, steps):
-        return program.forward(steps)
-
-
-def run(seed, steps, way):
-    program = Program(seed, oracle=way == "oracle")
-    context = {
-        "oracle": lambda: torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
-        "guard": safe_ops.guard,
-        "patch": safe_ops.patch,
-    }.get(way, contextlib.nullcontext)
-    with context():
-        loss = safe_ops.convert(Converted())(program, steps) if way == "convert" else program.forward(steps)
-        return *program.backward(loss), program.used
-
-
-def outcome(*arguments):
-    try:
-        return run(*arguments)
-    except RuntimeError as error:
-        return str(error)
-
-
 def check(seed, tally):
     steps, excuses = MIXES[seed // PARTS % len(MIXES)]
     oracle = outcome(seed, steps, "oracle")
@@ -60,15 +34,10 @@ def check(seed, tally):
     for way in ways:
         with growth(native.rebuilds) as rebuilds:
             ours = outcome(seed, steps, way)
+        assert_right_or_loud(ours, oracle, excuses, 1e-10 if way == "guard" else 1e-8, f"program {seed}, {way}")
         if isinstance(ours, str):
-            # A rare program writes to a leaf, or has no second derivative.
-            assert ours == oracle or any(excuse in ours for excuse in excuses), f"program {seed}, {way}: {ours}"
             tally["raised"] += way == ways[0]
             continue
-        assert not isinstance(oracle, str), f"program {seed}, {way}: only the oracle raised: {oracle}"
-        assert ours[1] == oracle[1], f"program {seed}, {way}"
-        limit = 1e-10 if way == "guard" else 1e-8
-        assert torch.allclose(ours[0], oracle[0], rtol=limit, atol=limit), f"program {seed}, {way}"
         tally["rebuilt"] += rebuilds() > 0
         tally.update(ours[2])
     if (
@@ -81,7 +50,7 @@ def check(seed, tally):
 
 @pytest.mark.parametrize("threads", [1], indirect=True)
 @pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, PARTS))])
-def test_each_program_is_right_or_loud(part, threads):
+def test_each_program_is_right_or_loud(part, threads, any_size, verified):
     seeds, tally = range(part, PROGRAMS, PARTS), Counter()
     for seed in seeds:
         check(seed, tally)

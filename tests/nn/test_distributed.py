@@ -416,6 +416,30 @@ def test_fsdp2(way):
         assert copied_with_fsdp == copied(), "a copy would undo FSDP's freeing of the parameters"
 
 
+@needs_watch
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("level", [True, "more"])
+@in_both
+def test_fsdp2_may_free_the_parameters_of_one_block_that_the_next_one_rebuilds_from(level, autocast):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    results, mesh = [], init_device_mesh("cpu", (WORLD,))
+    for recompute in (False, level):
+        torch.manual_seed(0)
+        ends = [torch.nn.LayerNorm(64), torch.nn.Identity()] * 2
+        model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), end) for end in ends))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        with safe_ops.patch(recompute=recompute), torch.autocast("cpu", enabled=autocast):
+            loss = model(torch.randn(128, 64)).float().sin().sum()
+        with growth(native.rebuilds) as rebuilds:
+            loss.backward()
+        results.append([parameter.grad.full_tensor() for parameter in model.parameters()])
+    assert rebuilds() > 0
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @in_both
 def test_fsdp2_with_sync_batch_norm_and_checkpoints():
     model, stock = sharded(synchronize(build("converted"))), build("stock")

@@ -1,6 +1,7 @@
 """What the test files share: references, layouts and tolerances."""
 
 import contextlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,24 @@ def rebuilding():
     with growth(native.rebuilds) as rebuilt:
         yield
     assert rebuilt() > 0 or not native.can_watch, "nothing was rebuilt"
+
+
+@contextlib.contextmanager
+def recipe_events():
+    """Yields a function that tells what has become of recipes meanwhile."""
+    before = Counter(native.recipe_counts())
+    yield lambda: Counter(native.recipe_counts()) - before
+
+
+def consume(y):
+    """Saves `y`. Returns a function that gives what backward sees, and how many rebuilds that took."""
+    node = (y * torch.ones((), dtype=torch.float64, device=y.device, requires_grad=True)).grad_fn
+
+    def unpack():
+        with growth(native.rebuilds) as calls:
+            return node._saved_self.detach(), calls()
+
+    return unpack
 
 
 def held_bytes(function):

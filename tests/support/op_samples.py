@@ -1,4 +1,4 @@
-"""Runs PyTorch's own samples of every differentiable operator under the guard, and prints the findings as JSON.
+"""Runs PyTorch's own samples of every differentiable operator under the guard and replayed, and prints the findings as JSON.
 
 It is a program of its own, since importing the samples changes PyTorch's settings for good.
 """
@@ -72,6 +72,17 @@ def copies_needlessly(op, arguments):
     return copied() > written_bytes(op, arguments)
 
 
+def replayed(op):
+    """The operator under patch(), with its inputs kept and its outputs saved, so that it is replayed if it can be."""
+
+    def call(*args, **kwargs):
+        savers = [tensor.sin() for tensor in dense([args, kwargs]) if tensor.requires_grad]
+        results = dense(op(*args, **kwargs))
+        return savers + [tensor.square() for tensor in results if tensor.requires_grad], [t.detach() for t in results]
+
+    return call
+
+
 def findings(part, parts, limit):
     wrong, copying, compared = set(), set(), 0
     for op in op_db[part::parts]:
@@ -88,14 +99,19 @@ def findings(part, parts, limit):
             try:
                 actual = gradients(op, arguments, safe_ops.guard(), overwrite=True)
                 torch.testing.assert_close(actual, expected, equal_nan=True)
+                actual = gradients(replayed(op), arguments, safe_ops.patch(recompute="more"), overwrite=True)
+                expected = gradients(replayed(op), arguments, safe_ops.patch(recompute=False))
+                torch.testing.assert_close(actual, expected, equal_nan=True)
             except (AssertionError, RuntimeError) as error:
                 wrong.add(f"{op.full_name}: {str(error)[:150]}")
             if native.can_watch and copies_needlessly(op, arguments):
                 copying.add(op.full_name)
-    return {"compared": compared, "wrong": sorted(wrong), "copying": sorted(copying)}
+    return {"compared": compared, "rebuilt": native.rebuilds(), "wrong": sorted(wrong), "copying": sorted(copying)}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    native.set_smallest_tagged(0)
+    native.set_verifying(True)
     print(json.dumps(findings(*map(int, sys.argv[1:]))))

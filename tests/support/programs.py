@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from . import ACTIVATIONS
+from .rules import CHEAP, PRODUCTS
 
 SHAPES = [(4, 4), (4, 4), (2, 4, 1), (1, 2, 4), (4, 1, 2), (2, 4, 1, 1), (1, 2, 1, 4)]
 
@@ -201,6 +202,19 @@ class Program:
             module.register_backward_hook(lambda _, inputs, outputs: record(*inputs, *outputs))
         return self.maybe_hooked(module(y))
 
+    def ruled(self, a, b):
+        """Any row of the table of rules, on a tensor of the shape that its call needs."""
+        row, call = self.choices.choice([*CHEAP.items(), *PRODUCTS.items()])
+        self.used.add(row)
+        if a.shape == (2, 4, 2, 4):
+            return call(a)
+        picks = [self.choices.randrange(a.numel()) for _ in range(64)]
+        x = (a.flatten()[picks] + torch.linspace(-1, 1.1, 64, dtype=a.dtype)).view(2, 4, 2, 4).cumsum(0) / 2
+        return [x.sin(), x, call(x)] if self.choices.random() < 0.7 else [x, call(x)]
+
+    def scaled(self, a, b):
+        return self.choices.choice([a.neg, lambda: a * 0.7, lambda: a - b, lambda: a.clone().mul_(0.5).sub_(b)])()
+
     def checkpointed(self, a, b):
         def segment(x, y):
             return batch_norm(x.sin(), y).relu_() * y
@@ -269,6 +283,7 @@ OPS = [
     *(Program.product, Program.total, Program.smooth, Program.smooth, Program.activation, Program.matrices),
     *(Program.norm, Program.block, Program.block, Program.checkpointed, Program.partial_backward, Program.forward_hook),
 ]
+REPLAYED = [Program.ruled, Program.ruled, Program.ruled, Program.scaled]
 UNSAVED = [Program.ctx_attribute, Program.captured_by_checkpoint]
 WRITES = [
     *(Program.add_, Program.mul_, Program.copy_, Program.activation_, Program.activation_, Program.sigmoid_),

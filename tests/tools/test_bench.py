@@ -39,7 +39,7 @@ def test_a_model_as_json_and_a_chart(capsys, tmp_path, dtype):
     assert status == 0 and "peak memory" in chart.read_text()
     assert {(r["contender"], r["allocator"]) for r in results} == {
         (contender, allocator)
-        for contender in ("safe_ops", "safe_ops, no recompute", "stock", "checkpoint")
+        for contender in ("safe_ops", "safe_ops, more", "safe_ops, no recompute", "stock", "checkpoint")
         for allocator in ("default", "warm")
     }
     assert all(r["peak_bytes"] > 0 for r in results)

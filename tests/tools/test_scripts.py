@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import safe_ops
+from safe_ops._tools import cli
 from safe_ops._tools.cli import explain, run
 
 pytestmark = pytest.mark.slow  # most of these start Python and import torch
@@ -85,6 +86,22 @@ def test_run_patches_with_its_options_and_keeps_the_exit_status(python, tmp_path
     (tmp_path / "train.py").write_text(CONFLICT + ending)
     result = python("-m", "safe_ops", "run", "--no-recompute", "--parameters", "raise", "train.py")
     assert (result.returncode, result.stdout) == (7, "gradient [1.0, 1.0]\nFalse raise\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "level", "program"),
+    [
+        ("--recompute=more train.py", "more", "train.py"),
+        ("--parameters warn --recompute more train.py", "more", "train.py"),
+        ("--recompute train.py --recompute more", True, "train.py --recompute more"),
+        ("--recompute -m more", True, "more"),
+    ],
+)
+def test_run_takes_a_level_and_leaves_the_scripts_words_alone(words, level, program, tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("safe_ops._tools.cli.run.main", lambda arguments: (arguments.recompute, arguments.program))
+    assert cli.main(["run", *words.split()]) == (level, program.split())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

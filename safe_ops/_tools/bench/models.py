@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .. import measure
 from . import race
 from .race import OURS, STOCK, Result
-from .variants import NO_RECOMPUTE, VARIANTS
+from .variants import MORE, NO_RECOMPUTE, VARIANTS
 
 
 def load(name: str) -> nn.Module:
@@ -60,7 +60,7 @@ class Race:
         if layout == "channels_last":
             memory_format = torch.channels_last_3d if len(shape) == 5 else torch.channels_last
             model, x = model.to(memory_format=memory_format), x.contiguous(memory_format=memory_format)
-        names = [OURS, NO_RECOMPUTE, STOCK, *peers] if training else [OURS, STOCK, *({"compile"} & set(peers))]
+        names = [OURS, MORE, NO_RECOMPUTE, STOCK, *peers] if training else [OURS, STOCK, *({"compile"} & set(peers))]
         if not race.suits_inplace_abn(dtype, layout):
             names = [name for name in names if name != "inplace-abn"]
         stock = self._outputs(self._cast(copy.deepcopy(model)), x)

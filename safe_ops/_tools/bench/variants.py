@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from ..._convert import convert
 from .race import OURS, STOCK
 
-NO_RECOMPUTE = "safe_ops, no recompute"
+NO_RECOMPUTE, MORE = "safe_ops, no recompute", "safe_ops, more"
 
 
 def _out_of_place(model: nn.Module) -> nn.Module:
@@ -55,6 +55,7 @@ def _inplace_abn(model: nn.Module) -> nn.Module:
 VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
     OURS: convert,
     NO_RECOMPUTE: functools.partial(convert, recompute=False),
+    MORE: functools.partial(convert, recompute="more"),
     STOCK: lambda model: model,
     "out-of-place": _out_of_place,
     "compile": functools.partial(torch.compile, options={"fallback_random": True}),  # so dropout can be compared

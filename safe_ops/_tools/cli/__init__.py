@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 
@@ -14,5 +15,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     for name, module in modules.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(modules["run"].with_level_joined(words) if words[:1] == ["run"] else words)
     return modules[arguments.command].main(arguments)

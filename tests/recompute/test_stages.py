@@ -1,4 +1,4 @@
-"""Recipes: a consumer's saved tensor is dropped, and rebuilt bit for bit."""
+"""The recipes of our own ops: a consumer's saved tensor is dropped, and rebuilt bit for bit."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from support import (
     DTYPES,
     assert_same,
     channels_last,
+    consume,
     growth,
     held_bytes,
     leaf,
@@ -27,15 +28,20 @@ def norm(x):
     return F.batch_norm(x, None, None, weight, weight.flip(0), training=True)
 
 
+def other(x):
+    """Other values, which have no recipe, as a convolution's have none."""
+    return torch.empty_like(x).copy_(x.cos())
+
+
 def chain(x, length):
     y = norm(x).relu_()
     for index in range(length):
-        y = norm(x + index).add_(y).relu_()
+        y = norm(other(x + index)).add_(y).relu_()
     return y
 
 
 def held_residual(x):
-    skip = x.cos()
+    skip = other(x)
     return skip.sin(), norm(x).add_(skip).relu_()
 
 
@@ -45,26 +51,15 @@ PRODUCERS = {
     **{f"{name}_": lambda x, name=name: getattr(F, name)(norm(x), inplace=True) for name in ACTIVATIONS},
     "steep_leaky_relu": lambda x: F.leaky_relu(norm(x), 0.3, inplace=True),
     "silu_with_no_norm": F.silu,
-    "sum": lambda x: norm(x).relu_() + norm(x.cos()),
-    "activation_then_sum": lambda x: norm(x) + F.silu(norm(x.cos()), inplace=True),
-    "two_activated": lambda x: norm(x).relu_() + F.silu(norm(x.cos()), inplace=True),
-    "sum_then_silu": lambda x: F.silu(norm(x).add_(norm(x.cos())), inplace=True),
-    "fused": lambda x: safe_ops.functional.batch_norm_act(x.cos(), None, None, training=True, residual=norm(x)),
+    "sum": lambda x: norm(x).relu_() + norm(other(x)),
+    "activation_then_sum": lambda x: norm(x) + F.silu(norm(other(x)), inplace=True),
+    "two_activated": lambda x: norm(x).relu_() + F.silu(norm(other(x)), inplace=True),
+    "sum_then_silu": lambda x: F.silu(norm(x).add_(norm(other(x))), inplace=True),
+    "fused": lambda x: safe_ops.functional.batch_norm_act(other(x), None, None, training=True, residual=norm(x)),
     "chain": lambda x: chain(x, 6),
     "of_a_rebuilt_input": lambda x: norm(norm(x).relu_()).relu_(),
     "held_residual": lambda x: held_residual(x)[::-1],
 }
-
-
-def consume(y):
-    """Saves `y`. Returns a function that gives what backward sees, and how many rebuilds that took."""
-    node = (y * torch.ones_like(y, requires_grad=True)).grad_fn
-
-    def unpack():
-        with growth(native.rebuilds) as calls:
-            return node._saved_self.detach(), calls()
-
-    return unpack
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
@@ -108,7 +103,7 @@ def test_a_long_chain_is_cut():
         outputs, unpacks = [norm(leaf(4, 3, 9)).relu_()], []
         for _ in range(30):
             unpacks.append(consume(outputs[-1]))
-            outputs.append(norm(outputs[-1] * 2).add_(outputs[-1]).relu_())
+            outputs.append(norm(other(outputs[-1])).add_(outputs[-1]).relu_())
     results = [unpack() for unpack in unpacks]
     assert_same([values for values, _ in results], [y.detach() for y in outputs[:-1]])
     assert [index for index, (_, rebuilds) in enumerate(results) if rebuilds == 0] == [8, 16, 24]
@@ -119,7 +114,7 @@ def test_a_long_chain_is_cut():
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_the_consumer_sees_what_it_read_whatever_is_written(write, victim, when):
     with safe_ops.patch():
-        x = leaf(4, 3, 9) * 1
+        x = other(leaf(4, 3, 9))
         y = norm(x).relu_()
         if when == "before":
             write(x if victim == "input" else y)
@@ -134,7 +129,7 @@ def test_the_consumer_sees_what_it_read_whatever_is_written(write, victim, when)
 def test_what_a_layer_keeps(recompute, tensors):
     x, weight = leaf(64, 8, 256, dtype=torch.float32), leaf(1, 256, dtype=torch.float32)
     with safe_ops.patch(recompute=recompute):
-        kept = held_bytes(lambda: F.linear(norm(x * 2).relu_(), weight).sum())
+        kept = held_bytes(lambda: F.linear(norm(other(x.detach()).requires_grad_()).relu_(), weight).sum())
     assert tensors * x.nbytes <= kept < (tensors + 0.01) * x.nbytes
 
 
@@ -163,7 +158,7 @@ def test_recipes_nest_only_so_deep():
 @pytest.mark.parametrize("early", [False, True])
 def test_numpy_may_write_to_the_input_at_any_time(early):
     with safe_ops.patch():
-        x = leaf(4, 3, 9) * 1
+        x = other(leaf(4, 3, 9))
         array = x.detach().numpy() if early else None
         y = norm(x).relu_()
         array = array if early else x.detach().numpy()

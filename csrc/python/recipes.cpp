@@ -1,0 +1,28 @@
+// What Python can see and set of recomputation.
+#include "../recompute/counts.h"
+#include "../recompute/rules.h"
+#include "bindings.h"
+
+namespace safe_ops::python {
+
+void bind_recipes(pybind11::module_& module) {
+  using recompute::Event;
+  module.def("rebuilds", [] { return recompute::counts[size_t(Event::Rebuilt)].load(); });
+  module.def("recipe_counts", [] {
+    pybind11::dict found;
+#define SAFE_OPS_ROW(event, name) found[name] = recompute::counts[size_t(Event::event)].load();
+    SAFE_OPS_EVENTS(SAFE_OPS_ROW)
+#undef SAFE_OPS_ROW
+    return found;
+  });
+  module.def("rules", [] {
+    pybind11::dict found;
+    for (const auto& [op, rule] : recompute::ruled_operators())
+      found[c10::toString(op.operator_name()).c_str()] = rule->name;
+    return found;
+  });
+  module.def("set_verifying", [](bool on) { return recompute::verifying.exchange(on); });
+  module.def("set_smallest_tagged", [](int64_t bytes) { return recompute::smallest_tagged.exchange(bytes); });
+}
+
+}  // namespace safe_ops::python

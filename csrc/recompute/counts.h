@@ -1,0 +1,41 @@
+// What has become of this process's recipes, and the switches by which they are checked.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace safe_ops::recompute {
+
+// Each event, with the name under which Python sees its count. A name that begins with "kept" is the reason for which
+// a saved tensor was not replaced.
+#define SAFE_OPS_EVENTS(ROW)                          \
+  ROW(Made, "made")                                   \
+  ROW(Used, "used")                                   \
+  ROW(Rebuilt, "rebuilt")                             \
+  ROW(Verified, "verified")                           \
+  ROW(MaskDropped, "masks dropped")                   \
+  ROW(NoRecipe, "kept: it has no recipe")             \
+  ROW(KeptAnyway, "kept: something else keeps it")    \
+  ROW(NoGain, "kept: its ingredients are no smaller") \
+  ROW(TooCostly, "kept: rebuilding costs too much")   \
+  ROW(Gone, "kept: an ingredient is gone")            \
+  ROW(Unreliable, "kept: an ingredient may change unseen")
+
+#define SAFE_OPS_ROW(event, name) event,
+enum class Event { SAFE_OPS_EVENTS(SAFE_OPS_ROW) Count };
+#undef SAFE_OPS_ROW
+
+inline std::array<std::atomic<int64_t>, size_t(Event::Count)> counts{};
+
+inline void count(Event event) {
+  counts[size_t(event)].fetch_add(1, std::memory_order_relaxed);
+}
+
+// Keeps a copy of each tensor that a recipe replaces, and compares every rebuild with it.
+inline std::atomic<bool> verifying{false};
+
+// The fewest bytes for which an operator's output is tagged. A recipe's own records take about a quarter of this.
+inline std::atomic<int64_t> smallest_tagged{4096};
+
+}  // namespace safe_ops::recompute

@@ -1,0 +1,119 @@
+#include "packed.h"
+
+#include <ATen/ops/arange.h>
+
+#include "../math/integers.h"
+#include "../saved/direct.h"
+
+namespace safe_ops::recompute {
+namespace {
+
+// A product with this number gathers the low bits of a word's eight bytes in its top byte, and spreads a byte's bits
+// over the top bits of eight. The order is reversed both times.
+constexpr int64_t kGather = int64_t(0x8040201008040201), kLowBits = 0x0101010101010101;
+
+// A run of `count` elements from the start of a tensor's storage.
+Tensor flat(const Tensor& tensor, int64_t count, c10::ScalarType dtype) {
+  return saved::Geometry{{count}, {1}, 0, c10::scalarTypeToTypeMeta(dtype), tensor.key_set()}.in(tensor);
+}
+
+class Bits final : public Recipe {
+ public:
+  Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override {
+    const Tensor words = inputs[0].to(at::kLong).mul_(kGather).bitwise_right_shift_(7).bitwise_and_(kLowBits);
+    const Tensor values = layout.empty();
+    flat(values, layout.numel(), layout.scalar_type()).copy_(flat(words, layout.numel(), at::kByte));
+    return values;
+  }
+
+  std::string name() const override { return "unpacking bits"; }
+};
+
+// An index counts the cells of a whole plane. Less that of its window's corner, it is an offset whose digits are small
+// but whose radices are the plane's sizes. Giving them the window's sizes as radices makes it fit in a byte.
+//
+// Code 0 is for index 0, which a GPU's kernel gives to a window that has nothing above -inf, wherever that lies.
+class WindowIndices final : public Recipe {
+ public:
+  explicit WindowIndices(c10::ArrayRef<Window> window) : window_(window) {}
+
+  static int64_t span(const Window& side) { return (side.kernel - 1) * side.dilation + 1; }
+
+  Tensor encode(const Tensor& indices) const {
+    const Tensor offsets = indices.to(at::kInt).sub_(corners(indices.sizes(), indices.device()));
+    for (const auto& [wide, narrow] : radices()) offsets.sub_(offsets.div(wide, "trunc"), wide - narrow);
+    return offsets.add_(1).clamp_min_(0).to(at::kByte);
+  }
+
+  Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override {
+    const Tensor offsets = inputs[0].to(at::kInt).sub_(1);
+    const auto all = radices();
+    for (auto radix = all.rbegin(); radix != all.rend(); ++radix) {
+      offsets.add_(offsets.div(radix->second, "trunc"), radix->first - radix->second);
+    }
+    offsets.add_(corners(layout.sizes(), layout.device())).mul_(inputs[0].clamp_max(1));
+    return layout.empty().copy_(offsets);
+  }
+
+  std::string name() const override { return "unpacking indices"; }
+
+ private:
+  // For each dimension but the innermost, from the inside out, its step before and after it is narrowed.
+  c10::SmallVector<std::pair<int64_t, int64_t>, 2> radices() const {
+    c10::SmallVector<std::pair<int64_t, int64_t>, 2> found;
+    int64_t inner = 1;
+    for (size_t d = window_.size() - 1; d > 0; --d) {
+      found.emplace_back(inner * window_[d].input, inner * span(window_[d]));
+      inner *= span(window_[d]);
+    }
+    return found;
+  }
+
+  Tensor corners(c10::IntArrayRef sizes, c10::Device device) const {
+    Tensor found;
+    for (size_t d = 0; d < window_.size(); ++d) {
+      const Window& side = window_[d];
+      const int64_t count = sizes[sizes.size() - window_.size() + d];
+      const Tensor starts =
+          at::arange(count, at::TensorOptions(at::kInt).device(device)).mul_(side.stride).sub_(side.padding);
+      found = found.defined() ? found.mul(side.input).unsqueeze(-1).add(starts) : starts;
+    }
+    return found;
+  }
+
+  c10::SmallVector<Window, 3> window_;
+};
+
+Packed with_ingredient(std::shared_ptr<Recipe> recipe, Tensor bits, double moved) {
+  recipe->ingredients.push_back(Ingredient::of(bits));
+  recipe->work.moved = moved;
+  return {std::move(recipe), std::move(bits)};
+}
+
+}  // namespace
+
+Packed pack_zeros_and_ones(const Tensor& tensor) {
+  const saved::DirectDispatch direct;
+  const int64_t count = tensor.numel();
+  const Tensor words = empty_vector(round_up(count, 8) / 8, at::kLong, tensor.device());
+  if (count % 8) words.select(0, -1).zero_();
+  flat(words, count, at::kByte).copy_(flat(tensor, count, tensor.scalar_type()));
+  Tensor bits = words.mul_(kGather).bitwise_right_shift_(56).bitwise_and_(255).to(at::kByte);
+  return with_ingredient(std::make_shared<Bits>(), std::move(bits), tensor.nbytes() + 2.0 * count);
+}
+
+Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window) {
+  double cells = 1, plane = 1;
+  for (const Window& side : window) {
+    if (&side != window.begin() && WindowIndices::span(side) > side.input) return {};  // a digit would overflow
+    cells *= WindowIndices::span(side);
+    plane *= side.input + WindowIndices::span(side);
+  }
+  if (cells > UINT8_MAX || plane > INT32_MAX) return {};
+  const saved::DirectDispatch direct;
+  auto recipe = std::make_shared<WindowIndices>(window);
+  Tensor codes = recipe->encode(indices);
+  return with_ingredient(std::move(recipe), std::move(codes), 4.0 * indices.nbytes());
+}
+
+}  // namespace safe_ops::recompute

@@ -1,0 +1,26 @@
+// Recipes whose one ingredient is the tensor itself, in fewer bits. They are made of stock operators, for any device.
+#pragma once
+
+#include "recipe.h"
+
+namespace safe_ops::recompute {
+
+// Hold `bits` until the recipe has been offered.
+struct Packed {
+  std::shared_ptr<Recipe> recipe;
+  Tensor bits;
+};
+
+// One bit for each element of a tensor that fills its storage with zeros and ones.
+Packed pack_zeros_and_ones(const Tensor& tensor);
+
+// One dimension of a pooling window.
+struct Window {
+  int64_t input, kernel, stride, padding, dilation;
+};
+
+// One byte for each of max-pooling's indices, which says where in its window it lies. There is no recipe if a window
+// is too large for that.
+Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window);
+
+}  // namespace safe_ops::recompute

@@ -1,0 +1,93 @@
+#include "replay.h"
+
+#include <ATen/ScalarOps.h>
+#include <c10/util/ScopeExit.h>
+
+#include "../saved/direct.h"
+#include "../saved/reading.h"
+
+namespace safe_ops::recompute {
+namespace {
+
+// An argument that may change unseen is copied if the result is this many times its size, as a norm's weights are.
+constexpr int64_t kWorthACopy = 16;
+
+bool is_number(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu() &&
+         (tensor.scalar_type() == at::kDouble || tensor.scalar_type() == at::kLong);
+}
+
+c10::Scalar number_in(const Tensor& tensor) {
+  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  return *tensor.const_data_ptr<double>();
+}
+
+// A view that was mostly gaps has been copied without them, and a kernel may round otherwise on other strides.
+Tensor with_strides(Tensor values, const saved::Geometry& geometry) {
+  const auto strides = c10::IntArrayRef(geometry.strides);
+  if (values.strides() == strides || std::count(strides.begin(), strides.end(), 0)) return values;
+  Tensor spread = values.new_empty_strided(values.sizes(), strides);
+  return spread.copy_(values);
+}
+
+}  // namespace
+
+Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes)
+    : op_(op), in_place_(op.schema().is_mutable()), arguments_(std::move(arguments)) {
+  work.moved = bytes;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    c10::IValue& argument = arguments_[i];
+    if (argument.isTensorList()) {
+      const auto items = argument.toListRef();
+      gaps_.push_back({i, Form::List, items.size()});
+      for (const c10::IValue& item : items) add_ingredient(item.toTensor(), bytes);
+      argument = {};
+    } else if (argument.isTensor() && argument.toTensor().defined()) {
+      const Tensor tensor = std::exchange(argument, {}).toTensor();
+      gaps_.push_back({i, is_number(tensor) ? Form::Number : Form::Tensor});
+      if (is_number(tensor)) {
+        argument = number_in(tensor);
+      } else {
+        add_ingredient(tensor, bytes);
+      }
+    }
+  }
+}
+
+void Replay::add_ingredient(const Tensor& tensor, int64_t bytes) {
+  work.moved += std::min(tensor.nbytes(), tensor.storage().nbytes());
+  if (in_place_ && ingredients.empty()) return ingredients.push_back(Ingredient::overwritten(tensor));
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return void(ingredients.emplace_back());  // of a rare type
+  Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor));
+  if (added.is_unreliable && int64_t(tensor.nbytes()) * kWorthACopy <= bytes) {
+    const saved::DirectDispatch direct;
+    added = Ingredient::of(copies.emplace_back(tensor.clone()));
+  }
+}
+
+Tensor Replay::run(std::vector<Tensor>& inputs, const Layout& layout) const {
+  saved::Reading reading;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (i == 0 && in_place_) {
+      if (!is_spare(inputs[0], layout)) inputs[0] = layout.empty().copy_(inputs[0]);
+    } else {
+      inputs[i] = with_strides(std::move(inputs[i]), ingredients[i].geometry);
+      reading.add(inputs[i]);
+    }
+  }
+  torch::jit::Stack stack = arguments_;
+  auto input = inputs.begin();
+  for (const auto& [index, form, length] : gaps_) {
+    if (form == Form::Number) {
+      stack[index] = at::native::wrapped_scalar_tensor(stack[index].toScalar());
+    } else {
+      stack[index] = form == Form::List ? c10::IValue(std::vector<Tensor>(input, input + length)) : c10::IValue(*input);
+      input += length;
+    }
+  }
+  const auto restore = c10::make_scope_exit([before = precision.impose()] { before.impose(); });
+  op_.callBoxed(stack);
+  return std::move(stack.front()).toTensor();
+}
+
+}  // namespace safe_ops::recompute

@@ -1,0 +1,41 @@
+// The recipe that runs a stock operator again. It needs no kernel of ours, and so serves every device.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "precision.h"
+#include "recipe.h"
+
+namespace safe_ops::recompute {
+
+class Replay final : public Recipe {
+ public:
+  // For an in-place operator, call this before it runs. `bytes` is the size of the first output, which is the result.
+  // Every tensor must be ordinary.
+  Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes);
+
+  Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override;
+  std::string name() const override { return c10::toString(op_.operator_name()); }
+
+  // The copies of small arguments that may change unseen. Take them, and hold them until the recipe has been offered.
+  std::vector<Tensor> copies;
+  Precision precision;
+
+ private:
+  enum class Form { Tensor, List, Number };  // a Python number reaches an operator as a tensor
+
+  struct Gap {
+    size_t index;
+    Form form;
+    size_t length = 1;
+  };
+
+  void add_ingredient(const Tensor& tensor, int64_t bytes);
+
+  c10::OperatorHandle op_;
+  bool in_place_;
+  std::vector<c10::IValue> arguments_;  // without their tensors
+  c10::SmallVector<Gap, 3> gaps_;
+};
+
+}  // namespace safe_ops::recompute

@@ -1,0 +1,175 @@
+// What each kind of rule does round its operator.
+#include <c10/util/ScopeExit.h>
+
+#include "../saved/direct.h"
+#include "../saved/reading.h"
+#include "../saved/scope.h"
+#include "counts.h"
+#include "offers.h"
+#include "packed.h"
+#include "replay.h"
+#include "rules.h"
+
+namespace safe_ops::recompute {
+namespace {
+
+using Arguments = std::vector<c10::IValue>;
+
+// What a kernel does to its own temporaries is of no interest.
+thread_local bool in_ruled_operator = false;
+
+template <class Visit>
+void for_each_tensor(const Arguments& arguments, const Visit& visit) {
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().defined()) visit(argument.toTensor());
+    if (!argument.isTensorList()) continue;
+    for (const c10::IValue& item : argument.toListRef()) visit(item.toTensor());
+  }
+}
+
+bool is_worth_a_tag(const Tensor& tensor) {
+  return is_ordinary(tensor) && !tensor.is_inference() && tensor.numel() > 0 &&
+         int64_t(tensor.nbytes()) >= smallest_tagged && fills_storage(tensor);
+}
+
+// A replay runs on the device of the result. Numbers may be on the CPU.
+bool is_computed_where_it_lies(const Arguments& arguments, const Tensor& result, bool in_place) {
+  bool fits = true, has_local = false;
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    has_local = has_local || tensor.device() == result.device();
+    fits =
+        fits && (tensor.device() == result.device() || tensor.dim() == 0) && (in_place || !tensor.is_alias_of(result));
+  });
+  return fits && has_local;
+}
+
+double flops_of(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& result) {
+  const auto argument = [&](const char* name) -> const c10::IValue* {
+    const auto index = op.schema().argumentIndexWithName(name);
+    return index ? &arguments[*index] : nullptr;
+  };
+  if (const c10::IValue* weight = argument("weight")) {
+    // Each element on the side of the weight's first dimension meets one slice of it.
+    const Tensor& side = argument("transposed")->toBool() ? arguments[0].toTensor() : result;
+    return 2.0 * side.numel() * (weight->toTensor().numel() / std::max<int64_t>(weight->toTensor().size(0), 1));
+  }
+  const c10::IValue* right = argument("mat2") ? argument("mat2") : argument("batch2");
+  return 2.0 * result.numel() * right->toTensor().size(-2);
+}
+
+// A recipe, and the ingredients that nothing else holds until it has been offered.
+struct Draft {
+  std::shared_ptr<Recipe> recipe;
+  std::vector<Tensor> held;
+};
+
+Draft replay_of(const Rule& rule, const c10::OperatorHandle& op, Arguments arguments, const Tensor& result) {
+  const double flops = rule.kind == Rule::Product ? flops_of(op, arguments, result) : 0;
+  auto replay = std::make_shared<Replay>(op, std::move(arguments), result.nbytes());
+  replay->work = {replay->work.moved * rule.slowness, flops};
+  replay->only_gathers = rule.kind == Rule::Gathers;
+  replay->precision = Precision::current(rule.kind == Rule::Product);
+  return {replay, std::move(replay->copies)};
+}
+
+// Returns the indices of the running statistics that the call updates.
+c10::SmallVector<size_t, 2> updated_by(const c10::OperatorHandle& op, const Arguments& arguments) {
+  const auto index = [&](const char* name) { return size_t(*op.schema().argumentIndexWithName(name)); };
+  if (!arguments[index("training")].toBool()) return {};
+  return {index("running_mean"), index("running_var")};
+}
+
+void tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& output,
+                 const Tensor& indices) {
+  const Tensor& input = arguments[0].toTensor();
+  if (!input.requires_grad() || !is_worth_a_tag(indices)) return;
+  // Where a window has nothing above -inf, one of the CPU's kernels gives an index that lies outside it.
+  if (const saved::DirectDispatch direct; output.is_cpu() && !(output.amin().item<double>() > -INFINITY)) return;
+  const int64_t dims = op.operator_name().name.find("3d") == std::string::npos ? 2 : 3;
+  c10::SmallVector<Window, 3> window;
+  for (int64_t d = 0; d < dims; ++d) {
+    // A list may give one number for all dimensions, and an empty stride is the kernel's size.
+    const auto number = [&](size_t index) {
+      const auto list = arguments[index].toDimVector();
+      return list.empty() ? 0 : list[list.size() == 1 ? 0 : d];
+    };
+    window.push_back({input.size(d - dims), number(1), number(2) ? number(2) : number(1), number(3), number(4)});
+  }
+  const Packed packed = pack_window_indices(indices, window);
+  if (packed.recipe) offer(indices, packed.recipe);
+}
+
+void tag_zeros_and_ones(const Tensor& tensor, uint32_t due_bumps) {
+  if (!is_worth_a_tag(tensor) || tensor.is_complex()) return;
+  const Packed packed = pack_zeros_and_ones(tensor);
+  offer(tensor, packed.recipe, due_bumps);
+}
+
+// The operator for dropout's gradient multiplies by the mask and by a scale, just as the forward kernel does.
+void tag_dropout(const Rule& rule, const Arguments& arguments, const Tensor& output, const Tensor& mask) {
+  static const auto scaled = c10::Dispatcher::singleton().findSchemaOrThrow("aten::native_dropout_backward", "");
+  const Tensor& input = arguments[0].toTensor();
+  const double kept = 1 - arguments[1].toDouble();
+  if (kept <= 0 || !(arguments[2].isNone() || arguments[2].toBool())) return;
+  tag_zeros_and_ones(mask, 0);
+  // The CPU's two kernels round the scale differently for 16-bit tensors.
+  if (!is_worth_a_tag(output) || !(input.is_cuda() || (input.is_cpu() && input.element_size() > 2))) return;
+  // CUDA's kernel rounds the probability to the type of its arithmetic before it divides.
+  const double scale = 1 / (input.is_cuda() && input.scalar_type() != at::kDouble ? double(float(kept)) : kept);
+  const Draft draft = replay_of(rule, scaled, {input, mask, scale}, output);
+  offer(output, draft.recipe);
+}
+
+// The version is bumped after this returns.
+void write_and_tag(const Rule& rule, const c10::OperatorHandle& op, Arguments arguments,
+                   c10::function_ref<void()> stock) {
+  const Tensor self = arguments[0].toTensor();
+  if (rule.kind == Rule::Bernoulli) {
+    stock();
+    return tag_zeros_and_ones(self, 1);
+  }
+  const auto before = is_worth_a_tag(self) ? Tag::on(self) : nullptr;
+  if (!before || !before->recipe || !is_computed_where_it_lies(arguments, self, /*in_place=*/true)) return stock();
+  const Draft draft = replay_of(rule, op, std::move(arguments), self);
+  stock();
+  offer(self, draft.recipe, 1);
+}
+
+}  // namespace
+
+bool is_tagging(const Rule& rule) {
+  if (!c10::GradMode::is_enabled() || in_ruled_operator) return false;
+  const saved::Scope* scope = saved::current_scope();
+  return scope && (rule.kind == Rule::Product ? scope->more : scope->recompute) && !is_intercepted();
+}
+
+void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                 c10::function_ref<void()> stock) {
+  in_ruled_operator = true;
+  const auto leave = c10::make_scope_exit([] { in_ruled_operator = false; });
+  Arguments arguments(stack.end() - op.schema().arguments().size(), stack.end());
+  bool all_ordinary = true;
+  for_each_tensor(arguments, [&](const Tensor& tensor) { all_ordinary = all_ordinary && is_ordinary(tensor); });
+  if (!all_ordinary) return stock();
+  if (op.schema().is_mutable()) return write_and_tag(rule, op, std::move(arguments), stock);
+
+  release_spent_pins();
+  if (rule.kind == Rule::BatchNorm) {
+    for (const size_t index : updated_by(op, arguments)) arguments[index] = {};
+  }
+  {
+    saved::Reading reading;
+    for_each_tensor(arguments, [&](const Tensor& tensor) { reading.add(tensor); });
+    stock();
+  }
+  const auto results = torch::jit::last(stack, op.schema().returns().size());
+  const Tensor& output = results[0].toTensor();
+  if (rule.kind == Rule::Bernoulli) return tag_zeros_and_ones(output, 0);
+  if (rule.kind == Rule::Dropout) return tag_dropout(rule, arguments, output, results[1].toTensor());
+  if (rule.kind == Rule::MaxPool) tag_indices(op, arguments, output, results[1].toTensor());
+  if (!is_worth_a_tag(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false)) return;
+  const Draft draft = replay_of(rule, op, arguments, output);
+  offer(output, draft.recipe);
+}
+
+}  // namespace safe_ops::recompute

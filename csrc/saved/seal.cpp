@@ -1,0 +1,60 @@
+#include "seal.h"
+
+namespace safe_ops::saved {
+
+Seal::Seal(const at::Tensor& tensor, uint32_t due_bumps)
+    : counter_(tensor.unsafeGetTensorImpl()->version_counter()), version_(counter_.current_version() + due_bumps) {
+  const Lock held = lock_barriers();
+  barrier_ = Barrier::acquire(tensor);
+  const bool raised = barrier_->raise();
+  falls_ = barrier_->falls() - (raised ? 0 : 1);
+}
+
+Seal::~Seal() {
+  const Lock held = lock_barriers();
+  barrier_->release();
+}
+
+void Seal::leave_note(std::weak_ptr<void> note) {
+  const Lock held = lock_barriers();
+  if (holds()) barrier_->note = std::move(note);
+}
+
+std::shared_ptr<void> Seal::note_on(const at::Tensor& tensor) {
+  const Lock held = lock_barriers();
+  const Barrier* barrier = Barrier::find(storage_of(tensor));
+  return barrier && barrier->is_up() ? barrier->note.lock() : nullptr;
+}
+
+bool Seal::holds() const {
+  return barrier_->falls() == falls_ && barrier_->is_alive() && barrier_->is_up();
+}
+
+bool Seal::is_undisturbed() const {
+  const Lock held = lock_barriers();
+  return holds();
+}
+
+Seal::State Seal::state() const {
+  if (!has_same_version()) return State::Broken;
+  const Lock held = lock_barriers();
+  return !holds() ? State::Broken : barrier_->armed.empty() ? State::Intact : State::Watched;
+}
+
+c10::Storage Seal::storage() const {
+  return barrier_->lock_storage();
+}
+
+Pin::Pin(const at::Tensor& tensor) : storage_(tensor.storage()) {
+  const Lock held = lock_barriers();
+  barrier_ = Barrier::acquire(tensor);
+  ++barrier_->watches;
+}
+
+Pin::~Pin() {
+  const Lock held = lock_barriers();
+  --barrier_->watches;
+  barrier_->release();
+}
+
+}  // namespace safe_ops::saved
