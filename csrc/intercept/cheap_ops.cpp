@@ -1,4 +1,4 @@
-// Puts one kernel below autograd for each operator that has a rule, on any device. An output is therefore tagged before
+// Puts a kernel below autograd for each operator that has a rule, on any device. An output is therefore tagged before
 // the operator's own node saves it, and after that node has saved the inputs.
 #include "../recompute/rules.h"
 #include "in_front.h"
@@ -7,11 +7,20 @@
 namespace safe_ops::intercept {
 namespace {
 
-using recompute::Rule;
+using at::Tensor;
+using c10::Scalar;
+using recompute::RuledOperator;
+
+// The key at which in-place operators bump versions is free for the others. It is the better place, because the
+// operators that a kernel calls for itself pass it by.
+c10::DispatchKey key_for(const c10::OperatorHandle& op) {
+  return op.schema().is_mutable() ? c10::DispatchKey::BackendSelect : c10::DispatchKey::ADInplaceOrView;
+}
 
 class TaggingKernel final : public c10::OperatorKernel {
  public:
-  TaggingKernel(const Rule& rule, c10::DispatchKey key) : rule_(rule), later_(c10::DispatchKeySet::FULL_AFTER, key) {}
+  explicit TaggingKernel(const RuledOperator& ruled)
+      : rule_(*ruled.rule), later_(c10::DispatchKeySet::FULL_AFTER, key_for(ruled.op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     const auto stock = [&] { op.redispatchBoxed(keys & later_, stack); };
@@ -19,21 +28,54 @@ class TaggingKernel final : public c10::OperatorKernel {
   }
 
  private:
-  const Rule& rule_;
+  const recompute::Rule& rule_;
   c10::DispatchKeySet later_;
 };
 
-// The key at which in-place operators bump versions is free for the others. It is the better place, because the
-// operators that a kernel calls for itself pass it by.
+// Boxing a call shows in the time of a small operator. So the commonest signatures get a kernel that boxes it only
+// if there is something to do.
+template <class Result, class... Arguments>
+torch::CppFunction shortcut(const RuledOperator& ruled) {
+  const c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, key_for(ruled.op));
+  const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<TaggingKernel>(ruled));
+  return torch::CppFunction([op = ruled.op.typed<Result(Arguments...)>(), rule = ruled.rule, later, boxed](
+                                c10::DispatchKeySet keys, Arguments... arguments) -> Result {
+    if (!recompute::is_tagging(*rule)) return op.redispatch(keys & later, arguments...);
+    return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys, arguments...);
+  });
+}
+
+// A letter for each argument: T for a tensor, S for a scalar, and ? for the rest. An in-place operator's first is W.
+std::string signature_of(const c10::FunctionSchema& schema) {
+  std::string letters;
+  for (const c10::Argument& argument : schema.arguments()) {
+    const c10::TypeKind kind = argument.type()->kind();
+    letters += argument.alias_info()               ? 'W'
+               : kind == c10::TypeKind::TensorType ? 'T'
+               : kind == c10::TypeKind::NumberType ? 'S'
+                                                   : '?';
+  }
+  return schema.returns().size() == 1 ? letters : "";
+}
+
+torch::CppFunction kernel_for(const RuledOperator& ruled) {
+  const std::string signature = signature_of(ruled.op.schema());
+  if (signature == "T") return shortcut<Tensor, const Tensor&>(ruled);
+  if (signature == "TT") return shortcut<Tensor, const Tensor&, const Tensor&>(ruled);
+  if (signature == "TTS") return shortcut<Tensor, const Tensor&, const Tensor&, const Scalar&>(ruled);
+  if (signature == "TTTSS")
+    return shortcut<Tensor, const Tensor&, const Tensor&, const Tensor&, const Scalar&, const Scalar&>(ruled);
+  if (signature == "WT") return shortcut<Tensor&, Tensor&, const Tensor&>(ruled);
+  if (signature == "WTS") return shortcut<Tensor&, Tensor&, const Tensor&, const Scalar&>(ruled);
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<TaggingKernel>(ruled));
+}
+
 bool register_rules(bool products) {
   torch::Library &writers = below_autograd(), &others = library_at(c10::DispatchKey::ADInplaceOrView);
-  for (const auto& [op, rule] : recompute::ruled_operators()) {
-    if ((rule->kind == Rule::Product) != products) continue;
-    const bool writes = op.schema().is_mutable();
-    auto kernel = std::make_unique<TaggingKernel>(
-        *rule, writes ? c10::DispatchKey::BackendSelect : c10::DispatchKey::ADInplaceOrView);
-    (writes ? writers : others)
-        .impl(c10::toString(op.operator_name()).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  for (const RuledOperator& ruled : recompute::ruled_operators()) {
+    if ((ruled.rule->kind == recompute::Rule::Product) != products) continue;
+    torch::Library& library = key_for(ruled.op) == c10::DispatchKey::BackendSelect ? writers : others;
+    library.impl(c10::toString(ruled.op.operator_name()).c_str(), kernel_for(ruled));
   }
   return true;
 }

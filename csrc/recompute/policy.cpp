@@ -37,6 +37,10 @@ const double kRoom = tune("T_ROOM", 4);
 thread_local int latest_pass = -1;
 thread_local int64_t watched_at_start = 0;
 
+bool is_same(const c10::Storage& a, const c10::Storage& b) {
+  return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
+}
+
 Tensor tensor_of(const Ingredient& ingredient, const c10::Storage& memory) {
   return ingredient.geometry.in(memory, ingredient.seal->counter());
 }
@@ -69,7 +73,7 @@ bool Plan::fresh_is_held_elsewhere() const {
   return std::all_of(fresh_.begin(), fresh_.end(), [&](const Fresh& fresh) {
     int64_t ours = 1;
     for (const Step& step : steps_) {
-      for (const Source& source : step.sources) ours += source.memory.is_alias_of(fresh.memory);
+      for (const Source& source : step.sources) ours += is_same(source.memory, fresh.memory);
     }
     c10::StorageImpl* storage = fresh.memory.unsafeGetStorageImpl();
     return compat::native_references(storage) - saved::watches_on(storage) > ours;
@@ -93,9 +97,9 @@ bool Plan::find_source(const Ingredient& ingredient, Source& source) {
   c10::Storage memory = ingredient.seal ? ingredient.seal->storage() : c10::Storage();
   const auto state = memory ? ingredient.seal->state() : saved::Seal::State::Broken;
   const bool is_there = state != saved::Seal::State::Broken;
-  const auto is_same = [&](const Fresh& fresh) { return fresh.memory.is_alias_of(memory); };
+  const auto is_this = [&](const Fresh& fresh) { return is_same(fresh.memory, memory); };
   const bool is_free = is_there && (state == saved::Seal::State::Watched || ingredient.is_parameter ||
-                                    std::any_of(fresh_.begin(), fresh_.end(), is_same));
+                                    std::any_of(fresh_.begin(), fresh_.end(), is_this));
   if (!is_free && ingredient.tag) {
     const Totals before = totals_;
     const size_t steps = steps_.size(), fresh = fresh_.size();

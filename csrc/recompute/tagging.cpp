@@ -15,6 +15,9 @@ namespace {
 
 using Arguments = std::vector<c10::IValue>;
 
+// The policy compares ingredients pairwise. DenseNet-264 has 65, and the steps of a long sequence are left alone.
+constexpr int64_t kMostIngredients = 256;
+
 // What a kernel does to its own temporaries is of no interest.
 thread_local bool in_ruled_operator = false;
 
@@ -148,9 +151,11 @@ void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::St
   in_ruled_operator = true;
   const auto leave = c10::make_scope_exit([] { in_ruled_operator = false; });
   Arguments arguments(stack.end() - op.schema().arguments().size(), stack.end());
-  bool all_ordinary = true;
-  for_each_tensor(arguments, [&](const Tensor& tensor) { all_ordinary = all_ordinary && is_ordinary(tensor); });
-  if (!all_ordinary) return stock();
+  bool suits = true;
+  int64_t tensors = 0;
+  for_each_tensor(arguments,
+                  [&](const Tensor& tensor) { suits = suits && is_ordinary(tensor) && ++tensors <= kMostIngredients; });
+  if (!suits) return stock();
   if (op.schema().is_mutable()) return write_and_tag(rule, op, std::move(arguments), stock);
 
   release_spent_pins();

@@ -3,8 +3,8 @@
 import functools
 
 from .._native.loader import extension
-from .._torch import patches
-from .forward_hooks import HookedCall
+from .._torch import ForHookedModules, patches
+from .forward_hooks import way_to_call
 
 
 @functools.cache
@@ -12,6 +12,6 @@ def install() -> None:
     """For good, since hooks run and Functions are differentiated outside any scope too."""
     if extension is None:
         return
-    setattr(*patches.MODULE_CALL, HookedCall())
+    setattr(*patches.MODULE_CALL, ForHookedModules(way_to_call))
     stock = getattr(*patches.SAVED_TENSORS)
     setattr(*patches.SAVED_TENSORS, property(functools.partial(extension.saved_tensors, stock.__get__)))

@@ -100,20 +100,15 @@ def _call_hooked(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
                 hooks[key] = observed._hook
 
 
-class HookedCall:
-    """Takes the place of the None in `torch.nn.Module` that says that a module has no other way of being called.
-
-    It still reads as None, unless the module has forward hooks and autograd may be recording.
-    """
-
-    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Callable[..., Any] | None:
-        if torch.compiler.is_compiling() or module is None or not _torch.has_forward_hooks(module):
-            return None
-        # A reentrant checkpoint's first pass has grad mode off, though its input may be overwritten later.
-        may_record = torch.is_grad_enabled() or _torch.top_hooks() is not None
-        if not may_record or _torch.is_under_compile() or torch.jit.is_tracing():
-            return None
-        return functools.partial(_call_hooked, module)
+def way_to_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """For a module that has forward hooks. None is torch's own way, which will do unless autograd may be recording."""
+    if torch.compiler.is_compiling():
+        return None
+    # A reentrant checkpoint's first pass has grad mode off, though its input may be overwritten later.
+    may_record = torch.is_grad_enabled() or _torch.top_hooks() is not None
+    if not may_record or _torch.is_under_compile() or torch.jit.is_tracing():
+        return None
+    return functools.partial(_call_hooked, module)
 
 
-_torch.never_compile(HookedCall.__get__, _torch.has_forward_hooks, _torch.is_under_compile, nor_callees=False)
+_torch.never_compile(_torch.ForHookedModules.__get__, way_to_call, _torch.is_under_compile, nor_callees=False)

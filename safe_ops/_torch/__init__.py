@@ -132,13 +132,24 @@ def is_observed(module: torch.nn.Module) -> bool:
     )
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-    )
+class ForHookedModules:
+    """An attribute of modules that reads as None, unless the module has forward hooks: then `choose` gives it.
+
+    It is read at every call of every module in the process, so the common case calls no other function.
+    """
+
+    def __init__(self, choose: Callable[[torch.nn.Module], Any]) -> None:
+        self._choose = choose
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
+        if module is not None and (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or _module._global_forward_hooks
+            or _module._global_forward_pre_hooks
+        ):
+            return self._choose(module)
+        return None
 
 
 def has_hooks_after_forward(module: torch.nn.Module) -> bool:
