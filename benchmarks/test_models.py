@@ -17,8 +17,8 @@ CPU, IMAGES = torch.device("cpu"), (16, 3, 224, 224)
 TARGETS = {
     "resnet50": (0.97, 0.60),
     "mobilenet_v2": (0.80, 0.40),
-    "efficientnet_b0": (0.92, 0.45),
-    "densenet121": (0.92, 0.55),
+    "efficientnet_b0": (0.92, 0.35),
+    "densenet121": (0.92, 0.28),
 }
 
 

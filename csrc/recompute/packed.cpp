@@ -85,7 +85,7 @@ class WindowIndices final : public Recipe {
 };
 
 Packed with_ingredient(std::shared_ptr<Recipe> recipe, Tensor bits, double moved) {
-  recipe->ingredients.push_back(Ingredient::of(bits));
+  recipe->ingredients.push_back(Ingredient::owned(bits));
   recipe->work.moved = moved;
   return {std::move(recipe), std::move(bits)};
 }

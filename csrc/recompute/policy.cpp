@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "../compat.h"
+#include "../saved/direct.h"
 #include "../saved/watch.h"
 #include "rebuilt.h"
 
@@ -28,7 +29,14 @@ const double kWithShared = tune("T_SHARED", 2);
 // one would raise the peak by more than the recipe saves.
 constexpr int64_t kLargestStep = 2;
 
-// An ingredient this many times smaller than the result is pinned even if the recipe is of no use yet.
+// What something else keeps may be let go early, as a discarded graph's is, and then the recipe alone would hold it. So
+// it counts as free only up to this many times the result's size.
+constexpr int64_t kLargestFree = 8;
+
+// The ingredients are pinned if they take at most this share of the result, since they are extra until that is saved.
+constexpr double kMostPinned = 0.7;
+
+// An ingredient this many times smaller than the result may be pinned or copied even if that turns out to be of no use.
 constexpr int64_t kNegligible = 16;
 
 // Backward must have freed this many times a tensor's size before it is cached, since gradients need room too.
@@ -47,15 +55,21 @@ Tensor tensor_of(const Ingredient& ingredient, const c10::Storage& memory) {
 
 }  // namespace
 
-Plan::Plan(Tag& tag) : root_(tag), verdict_(judge()) {}
+Plan::Plan(Tag& tag, bool is_saved) : root_(tag), verdict_(judge(is_saved)) {}
 
-Event Plan::judge() {
+Event Plan::judge(bool is_saved) {
   if (!root_.recipe) return root_.lacks_reliable_ingredient ? Event::Unreliable : Event::NoRecipe;
   if (!add_step(root_)) return hit_limit_ ? Event::TooCostly : Event::Gone;
+  for (Fresh& fresh : fresh_) {
+    fresh.needs_copy = is_saved && may_be_exported(fresh);
+    if (fresh.needs_copy && !is_negligible(fresh.memory)) return Event::Unreliable;
+  }
   const int64_t freed = root_.bytes() - totals_.fresh_bytes;
   if (freed > 0) return is_affordable(freed) ? Event::Used : Event::TooCostly;
   // DenseNet's first `cat` gains nothing, and each later one gains all that the earlier ones have kept.
-  if (freed == 0 && root_.recipe->only_gathers && fresh_is_held_elsewhere()) return Event::Used;
+  const auto is_held = [&](const Fresh& fresh) { return other_owners(fresh.memory) > 0; };
+  if (freed == 0 && root_.recipe->only_gathers && std::all_of(fresh_.begin(), fresh_.end(), is_held))
+    return Event::Used;
   return hit_limit_ ? Event::TooCostly : Event::NoGain;
 }
 
@@ -69,15 +83,38 @@ bool Plan::is_affordable(double freed_bytes) {
   return affordable;
 }
 
-bool Plan::fresh_is_held_elsewhere() const {
-  return std::all_of(fresh_.begin(), fresh_.end(), [&](const Fresh& fresh) {
-    int64_t ours = 1;
-    for (const Step& step : steps_) {
-      for (const Source& source : step.sources) ours += is_same(source.memory, fresh.memory);
-    }
-    c10::StorageImpl* storage = fresh.memory.unsafeGetStorageImpl();
-    return compat::native_references(storage) - saved::watches_on(storage) > ours;
-  });
+bool Plan::is_negligible(const c10::Storage& memory) const {
+  return int64_t(memory.nbytes()) * kNegligible <= root_.bytes();
+}
+
+// The tensors on a storage that are not ours.
+int64_t Plan::other_owners(const c10::Storage& memory) const {
+  int64_t ours = 1;
+  for (const Step& step : steps_) {
+    for (const Source& source : step.sources) ours += is_same(source.memory, memory);
+  }
+  c10::StorageImpl* storage = memory.unsafeGetStorageImpl();
+  return compat::native_references(storage) - saved::watches_on(storage) - ours;
+}
+
+// DLPack leaves no mark on a storage, but it holds the tensor that it was given, or a detached alias of it.
+bool Plan::may_be_exported(const Fresh& fresh) const {
+  const Ingredient& ingredient = *fresh.ingredient;
+  if (ingredient.origin != Ingredient::Origin::Outside) return false;
+  const Tensor root(ingredient.root.lock());
+  const int64_t views = ingredient.is_view ? 1 : 0;
+  if (!root.defined()) return other_owners(fresh.memory) > 0;
+  return other_owners(fresh.memory) > 1 + views ||
+         (!ingredient.requires_grad && compat::native_references(root.unsafeGetTensorImpl()) > 1 + views);
+}
+
+bool Plan::costs_nothing(const Ingredient& ingredient, bool in_graph, const c10::Storage& memory) const {
+  const auto is_this = [&](const Fresh& fresh) { return is_same(fresh.memory, memory); };
+  if (ingredient.origin == Ingredient::Origin::Parameter || std::any_of(fresh_.begin(), fresh_.end(), is_this))
+    return true;
+  // If the op recorded no node, whatever has saved its input is no part of the graph that will hold the recipe.
+  const int64_t largest = (in_graph ? kLargestFree : 1) * root_.bytes();
+  return ingredient.seal->state() == saved::Seal::State::Watched && int64_t(memory.nbytes()) <= largest;
 }
 
 bool Plan::add_step(Tag& tag) {
@@ -85,21 +122,21 @@ bool Plan::add_step(Tag& tag) {
   totals_.all += tag.recipe->work;
   if (!is_affordable(root_.bytes())) return false;
   Step step{&tag};
-  for (const Ingredient& ingredient : tag.recipe->ingredients) {
-    if (!find_source(ingredient, step.sources.emplace_back())) return false;
+  const auto& ingredients = tag.recipe->ingredients;
+  const bool in_graph =
+      std::any_of(ingredients.begin(), ingredients.end(), [](const Ingredient& each) { return each.requires_grad; });
+  for (const Ingredient& ingredient : ingredients) {
+    if (!find_source(ingredient, in_graph, step.sources.emplace_back())) return false;
   }
   steps_.push_back(std::move(step));
   return true;
 }
 
-bool Plan::find_source(const Ingredient& ingredient, Source& source) {
+bool Plan::find_source(const Ingredient& ingredient, bool in_graph, Source& source) {
   if ((source.kept = ingredient.kept.lock())) return true;
   c10::Storage memory = ingredient.seal ? ingredient.seal->storage() : c10::Storage();
-  const auto state = memory ? ingredient.seal->state() : saved::Seal::State::Broken;
-  const bool is_there = state != saved::Seal::State::Broken;
-  const auto is_this = [&](const Fresh& fresh) { return is_same(fresh.memory, memory); };
-  const bool is_free = is_there && (state == saved::Seal::State::Watched || ingredient.is_parameter ||
-                                    std::any_of(fresh_.begin(), fresh_.end(), is_this));
+  const bool is_there = memory && ingredient.seal->state() != saved::Seal::State::Broken;
+  const bool is_free = is_there && costs_nothing(ingredient, in_graph, memory);
   if (!is_free && ingredient.tag) {
     const Totals before = totals_;
     const size_t steps = steps_.size(), fresh = fresh_.size();
@@ -132,10 +169,11 @@ bool Plan::follow(Tag& tag, Source& source) {
 }
 
 std::vector<Tensor> Plan::worth_pinning() const {
-  const bool gains = verdict_ == Event::Used && totals_.fresh_bytes < root_.bytes();
+  const bool gains = verdict_ == Event::Used && totals_.fresh_bytes <= kMostPinned * root_.bytes();
   std::vector<Tensor> tensors;
   for (const Fresh& fresh : fresh_) {
-    if (gains || int64_t(fresh.memory.nbytes()) * kNegligible <= root_.bytes()) {
+    const bool is_private = fresh.ingredient->origin == Ingredient::Origin::Private;
+    if (is_private || is_negligible(fresh.memory) || (gains && fresh.ingredient->requires_grad)) {
       tensors.push_back(tensor_of(*fresh.ingredient, fresh.memory));
     }
   }
@@ -149,15 +187,25 @@ std::shared_ptr<Rebuilt> Plan::adopt(std::vector<Tensor>& newly_kept) const {
     for (size_t i = 0; i < step.sources.size(); ++i) {
       const Ingredient& ingredient = step.tag->recipe->ingredients[i];
       const Source& source = step.sources[i];
-      if (source.memory) {
-        inputs.push_back({saved::Watch::make_exact(tensor_of(ingredient, source.memory), ingredient.is_parameter)});
+      const auto is_copied = [&](const Fresh& fresh) {
+        return fresh.needs_copy && is_same(fresh.memory, source.memory);
+      };
+      if (std::any_of(fresh_.begin(), fresh_.end(), is_copied)) {
+        const saved::DirectDispatch direct;
+        inputs.push_back({std::make_shared<saved::Owned>(tensor_of(ingredient, source.memory).clone())});
+      } else if (source.memory) {
+        const bool is_parameter = ingredient.origin == Ingredient::Origin::Parameter;
+        inputs.push_back(
+            {saved::Watch::make_unsaved(tensor_of(ingredient, source.memory), ingredient.root, is_parameter)});
       } else {
         inputs.push_back({source.kept, source.kept ? nullptr : ingredient.tag->rebuilt.lock()});
       }
     }
     step.tag->rebuilt = made.emplace_back(std::make_shared<Rebuilt>(*step.tag, std::move(inputs)));
   }
-  for (const Fresh& fresh : fresh_) newly_kept.push_back(tensor_of(*fresh.ingredient, fresh.memory));
+  for (const Fresh& fresh : fresh_) {
+    if (!fresh.needs_copy) newly_kept.push_back(tensor_of(*fresh.ingredient, fresh.memory));
+  }
   return made.back();
 }
 

@@ -10,7 +10,8 @@ namespace safe_ops::recompute {
 // anyway, and keeps an ingredient itself where that takes fewer bytes than going further.
 class Plan {
  public:
-  explicit Plan(Tag& tag);
+  // `is_saved` is unset while the op that has made the tensor is still running, and holds its arguments.
+  Plan(Tag& tag, bool is_saved);
 
   // Used, or the reason for which the tensor is better kept.
   Event verdict() const { return verdict_; }
@@ -37,6 +38,7 @@ class Plan {
   struct Fresh {
     const Ingredient* ingredient;
     c10::Storage memory;
+    bool needs_copy = false;
   };
 
   struct Totals {
@@ -46,11 +48,14 @@ class Plan {
   };
 
   bool add_step(Tag& tag);
-  bool find_source(const Ingredient& ingredient, Source& source);
+  bool find_source(const Ingredient& ingredient, bool in_graph, Source& source);
   bool follow(Tag& tag, Source& source);
   bool is_affordable(double freed_bytes);
-  bool fresh_is_held_elsewhere() const;
-  Event judge();
+  bool costs_nothing(const Ingredient& ingredient, bool in_graph, const c10::Storage& memory) const;
+  bool is_negligible(const c10::Storage& memory) const;
+  int64_t other_owners(const c10::Storage& memory) const;
+  bool may_be_exported(const Fresh& fresh) const;
+  Event judge(bool is_saved);
 
   Tag& root_;
   c10::SmallVector<Step, 4> steps_;  // each after those that it reads

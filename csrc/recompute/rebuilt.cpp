@@ -45,7 +45,11 @@ class Rebuilt::Pass {
   void count_readers(Rebuilt& part) {
     if (Entry* known = find(part)) return void(++known->readers);
     entries_.push_back({&part, part.cached(), 1});
-    if (entries_.back().cache) return;
+    Entry& entry = entries_.back();
+    // If the model still holds the tensor, a rebuild would only put a second one beside it.
+    if (!entry.cache && !verifying && torch::autograd::get_current_graph_task_id() >= 0)
+      entry.values = part.tag_->tensor();
+    if (entry.cache || entry.values.defined()) return;
     for (const Input& input : part.inputs_) {
       if (input.part) count_readers(*input.part);
     }
@@ -73,7 +77,7 @@ class Rebuilt::Pass {
     std::vector<Tensor> values(inputs.size());
     for (const size_t i : order) {
       const auto& [kept, part] = inputs[i];
-      values[i] = kept ? kept->peek() : whole.recipe_->ingredients[i].geometry.in(read(*part, part.use_count()));
+      values[i] = kept ? kept->peek() : whole.tag_->recipe->ingredients[i].geometry.in(read(*part, part.use_count()));
     }
     return values;
   }
@@ -122,21 +126,22 @@ class Rebuilt::Consumer final : public Value {
 };
 
 Rebuilt::Rebuilt(const Tag& tag, std::vector<Input> inputs)
-    : layout_(tag.layout), stream_(tag.stream), recipe_(tag.recipe), inputs_(std::move(inputs)), work_(recipe_->work) {
+    : tag_(tag.shared_from_this()), inputs_(std::move(inputs)), work_(tag.recipe->work) {
   for (auto input = inputs_.begin(); input != inputs_.end(); ++input) {
     const auto is_same = [&](const Input& earlier) { return earlier.part == input->part; };
     if (input->part && std::none_of(inputs_.begin(), input, is_same)) work_ += input->part->work_;
   }
-  if (inputs_.size() != 1) return;
+  if (!tag.recipe->only_casts) return;
   if (inputs_[0].part) parameter_ = inputs_[0].part->parameter_;
-  if (recipe_->ingredients[0].is_parameter) parameter_ = std::dynamic_pointer_cast<saved::Watch>(inputs_[0].kept);
+  if (tag.recipe->ingredients[0].origin == Ingredient::Origin::Parameter)
+    parameter_ = std::dynamic_pointer_cast<saved::Watch>(inputs_[0].kept);
 }
 
-std::shared_ptr<Value> Rebuilt::add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tag& tag, const Tensor& view) {
+std::shared_ptr<Value> Rebuilt::add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tensor& view) {
   Tensor original;
-  if (verifying) {
+  if (const Tensor whole = verifying ? rebuilt->tag_->tensor() : Tensor(); whole.defined()) {
     const saved::DirectDispatch direct;
-    original = bytes_of(tag.whole(view)).clone();
+    original = bytes_of(whole).clone();
   }
   {
     const std::lock_guard<std::mutex> lock(rebuilt->mutex_);
@@ -149,7 +154,7 @@ std::shared_ptr<Value> Rebuilt::add_consumer(std::shared_ptr<Rebuilt> rebuilt, c
 
 // Another stream computes its own, so that neither has to wait for the other.
 std::shared_ptr<saved::Watch> Rebuilt::cached() {
-  const auto stream = current_stream(layout_.device());
+  const auto stream = current_stream(tag_->layout.device());
   const std::lock_guard<std::mutex> lock(mutex_);
   return cached_on_ == stream ? cache_ : nullptr;
 }
@@ -158,7 +163,7 @@ void Rebuilt::set_cache(const Tensor& values) {
   if (values.defined() && cached()) return;
   auto watch =
       values.defined() ? saved::Watch::make_exact(values) : nullptr;  // what it replaces is freed after the lock
-  const auto stream = current_stream(layout_.device());
+  const auto stream = current_stream(tag_->layout.device());
   const std::lock_guard<std::mutex> lock(mutex_);
   cache_.swap(watch);
   cached_on_ = stream;
@@ -167,23 +172,23 @@ void Rebuilt::set_cache(const Tensor& values) {
 Tensor Rebuilt::compute(std::vector<Tensor>& inputs) {
   RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
   count(Event::Rebuilt);
-  if (const auto stream = current_stream(layout_.device()); stream != stream_) {
+  if (const auto stream = current_stream(tag_->layout.device()); stream != tag_->stream) {
     // The allocator would otherwise hand an ingredient's memory to its own stream while this one is still reading.
     for (const Tensor& input : inputs) {
-      if (input.device() != layout_.device()) continue;
+      if (input.device() != tag_->layout.device()) continue;
       c10::impl::VirtualGuardImpl(input.device().type()).recordDataPtrOnStream(input.storage().data_ptr(), *stream);
     }
   }
-  Tensor values = recipe_->run(inputs, layout_);
+  Tensor values = tag_->recipe->run(inputs, tag_->layout);
   inputs.clear();
-  if (!layout_.matches(values) || !fills_storage(values)) values = layout_.empty().copy_(values);
+  if (!tag_->layout.matches(values) || !fills_storage(values)) values = tag_->layout.empty().copy_(values);
 
   std::unique_lock<std::mutex> lock(mutex_);
   const Tensor original = original_;
   lock.unlock();
   if (original.defined()) {
     TORCH_CHECK(bytes_of(values).equal(original), "safe_ops: a ", values.toString(), " ", values.sizes(), " that ",
-                recipe_->name(), " has rebuilt differs from the one in the forward pass.");
+                tag_->recipe->name(), " has rebuilt differs from the one in the forward pass.");
     count(Event::Verified);
   }
   return values;

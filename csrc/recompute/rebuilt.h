@@ -19,12 +19,12 @@ class Rebuilt {
   Rebuilt(const Tag& tag, std::vector<Input> inputs);
 
   // What a node keeps in place of `view`, which is a view of the tagged tensor.
-  static std::shared_ptr<Value> add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tag& tag, const Tensor& view);
+  static std::shared_ptr<Value> add_consumer(std::shared_ptr<Rebuilt> rebuilt, const Tensor& view);
 
   // Of a rebuild that finds nothing cached.
   const Work& work() const { return work_; }
 
-  // The parameter that this is computed from, if it reads nothing else, as a cast of one does.
+  // The parameter that this is a cast of, if it is one.
   const std::shared_ptr<saved::Watch>& parameter() const { return parameter_; }
 
  private:
@@ -35,9 +35,7 @@ class Rebuilt {
   void set_cache(const Tensor& values);  // undefined to drop it
   Tensor compute(std::vector<Tensor>& inputs);
 
-  const Layout layout_;
-  const std::optional<c10::Stream> stream_;
-  const std::shared_ptr<const Recipe> recipe_;
+  const std::shared_ptr<const Tag> tag_;
   const std::vector<Input> inputs_;
   Work work_;
   std::shared_ptr<saved::Watch> parameter_;

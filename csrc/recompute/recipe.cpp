@@ -16,21 +16,27 @@ bool may_change_unseen(const Tensor& tensor) {
 }
 
 Ingredient Ingredient::of(const Tensor& tensor, const std::shared_ptr<Value>& kept) {
-  Ingredient made;
-  made.geometry = saved::Geometry::of(tensor);
-  made.is_unreliable = may_change_unseen(tensor);
-  if (made.is_unreliable) return made;
+  if (may_change_unseen(tensor)) return {{}, {}, {}, saved::Geometry::of(tensor), Origin::Unreliable};
+  const Tensor& root = saved::root_of(tensor);
+  auto tag = Tag::on(tensor);
+  Ingredient made = owned(tensor);
   made.kept = kept;
-  made.seal = std::make_shared<saved::Seal>(tensor);
-  made.is_parameter = saved::host.is_parameter(tensor);
-  if (auto tag = Tag::on(tensor)) {
-    if (made.seal->state() == saved::Seal::State::Watched) {
-      tag->slots.clear();  // recipes will start from it, so it would stay even if its savers let go
-    } else if (tag->recipe) {
-      made.tag = std::move(tag);
-    }
+  made.origin = saved::host.is_parameter(tensor) ? Origin::Parameter
+                : tag || !root.is_leaf()         ? Origin::Computed
+                                                 : Origin::Outside;
+  made.root = saved::WeakTensor(root.getIntrusivePtr());
+  made.is_view = tensor.is_view();
+  made.requires_grad = tensor.requires_grad();
+  if (tag && made.seal->state() == saved::Seal::State::Watched) {
+    tag->slots.clear();  // recipes will start from it, so it would stay even if its savers let go
+  } else if (tag && tag->recipe) {
+    made.tag = std::move(tag);
   }
   return made;
+}
+
+Ingredient Ingredient::owned(const Tensor& tensor) {
+  return {{}, std::make_shared<saved::Seal>(tensor), {}, saved::Geometry::of(tensor), Origin::Private};
 }
 
 Ingredient Ingredient::overwritten(const Tensor& tensor) {

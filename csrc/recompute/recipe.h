@@ -15,12 +15,21 @@ class Tag;
 
 // A tensor that an op has read. There are up to three ways to get at its values later.
 struct Ingredient {
+  enum class Origin {
+    Computed,   // in this forward pass: it has a history or a tag
+    Outside,    // an input or a buffer, to which some other library may have a pointer
+    Parameter,  // so that keeping it costs nothing
+    Private,    // we have made it for the recipe
+    Unreliable  // see may_change_unseen()
+  };
+
   std::weak_ptr<Value> kept;          // the form in which the op's own node keeps it
   std::shared_ptr<saved::Seal> seal;  // its own memory, while that lives and is not written
   std::shared_ptr<Tag> tag;           // the recipe for its storage
   saved::Geometry geometry;
-  bool is_parameter = false;  // so that keeping it costs nothing
-  bool is_unreliable = false;
+  Origin origin = Origin::Computed;
+  saved::WeakTensor root{Tensor().getIntrusivePtr()};  // the tensor, or the one that it is a view of
+  bool is_view = false, requires_grad = false;
 
   // Call before anything writes to the tensor.
   static Ingredient of(const Tensor& tensor, const std::shared_ptr<Value>& kept = nullptr);
@@ -28,6 +37,10 @@ struct Ingredient {
   // For the tensor that the op is about to overwrite.
   static Ingredient overwritten(const Tensor& tensor);
 
+  // For a tensor that nothing else can reach. Hold it until the recipe has been offered.
+  static Ingredient owned(const Tensor& tensor);
+
+  bool is_unreliable() const { return origin == Origin::Unreliable; }
   bool is_lost() const { return !seal && !tag && kept.expired(); }
 };
 
@@ -55,6 +68,7 @@ class Recipe {
 
   std::vector<Ingredient> ingredients;
   Work work;
+  bool only_casts = false;
   bool only_gathers = false;  // as `cat` does: its ingredients may well be gathered again, and then be shared
 
  protected:

@@ -59,9 +59,9 @@ void Replay::add_ingredient(const Tensor& tensor, int64_t bytes) {
   if (in_place_ && ingredients.empty()) return ingredients.push_back(Ingredient::overwritten(tensor));
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return void(ingredients.emplace_back());  // of a rare type
   Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor));
-  if (added.is_unreliable && int64_t(tensor.nbytes()) * kWorthACopy <= bytes) {
+  if (added.is_unreliable() && int64_t(tensor.nbytes()) * kWorthACopy <= bytes) {
     const saved::DirectDispatch direct;
-    added = Ingredient::of(copies.emplace_back(tensor.clone()));
+    added = Ingredient::owned(copies.emplace_back(tensor.clone()));
   }
 }
 

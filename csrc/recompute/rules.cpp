@@ -25,7 +25,7 @@ constexpr Rule kRules[] = {
     {"glu", Rule::Plain, 1.5},
     {"log_sigmoid_forward", Rule::Plain, 2},
     // Casts and copies.
-    {"_to_copy", Rule::Plain, 1},
+    {"_to_copy", Rule::Cast, 1},
     {"clone", Rule::Plain, 1},
     {"cat", Rule::Gathers, 1},
     {"stack", Rule::Gathers, 1},
@@ -45,7 +45,6 @@ constexpr Rule kRules[] = {
     {"native_batch_norm", Rule::BatchNorm, 1.5},
     {"cudnn_batch_norm", Rule::BatchNorm, 1.5},
     {"miopen_batch_norm", Rule::BatchNorm, 1.5},
-    {"batch_norm_elemt", Rule::Plain, 1},
     {"_softmax", Rule::Plain, 2},
     {"_safe_softmax", Rule::Plain, 2},
     {"_log_softmax", Rule::Plain, 2},

@@ -9,6 +9,7 @@ namespace safe_ops::recompute {
 struct Rule {
   enum Kind {
     Plain,      // it is replayed
+    Cast,       // likewise, and a cast of a parameter counts as that parameter
     Gathers,    // see Recipe::only_gathers
     BatchNorm,  // the replay leaves the running statistics alone
     MaxPool,    // its indices are packed too

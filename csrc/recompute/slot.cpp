@@ -24,7 +24,7 @@ std::shared_ptr<Slot> Slot::keep(const Tensor& tensor, bool recompute, bool exac
   Event verdict = Event::NoRecipe;
   if (auto rebuilt = tag ? adopt(*tag, verdict) : nullptr) {
     slot->cast_of_ = rebuilt->parameter();
-    slot->recipe_ = Rebuilt::add_consumer(std::move(rebuilt), *tag, tensor);
+    slot->recipe_ = Rebuilt::add_consumer(std::move(rebuilt), tensor);
   } else {
     slot->watch_ =
         exact ? saved::Watch::make_exact(tensor, slot->is_parameter_) : saved::Watch::make(tensor, slot->is_parameter_);
@@ -52,7 +52,7 @@ std::shared_ptr<Rebuilt> Slot::adopt(Tag& tag, Event& verdict) {
   if (tag.seal.state() == saved::Seal::State::Watched) return nullptr;
   verdict = Event::Used;
   if (auto in_use = tag.rebuilt.lock()) return in_use;
-  const Plan plan(tag);
+  const Plan plan(tag, /*is_saved=*/true);
   verdict = plan.verdict();
   return verdict == Event::Used ? carry_out(plan) : nullptr;
 }
@@ -67,7 +67,7 @@ std::shared_ptr<Rebuilt> Slot::carry_out(const Plan& plan) {
 // What may go now that backward keeps this tensor's storage.
 void Slot::note_kept(const Tensor& tensor, Tag* tag) {
   if (const auto mask = tag ? tag->mask.lock() : nullptr) {
-    mask->give_way_to(tag->whole(tensor));
+    if (const Tensor output = tag->tensor(); output.defined()) mask->give_way_to(output);
     tag->slots.clear();
   }
   for (const auto& weak : decltype(refused)(refused)) {  // a copy, since this may be called again from within
@@ -77,16 +77,16 @@ void Slot::note_kept(const Tensor& tensor, Tag* tag) {
 }
 
 void Slot::reconsider(Tag& tag) {
-  const c10::Storage memory = tag.seal.storage();
-  if (!memory || tag.seal.state() == saved::Seal::State::Broken) return;
-  const Plan plan(tag);
+  const Tensor tagged = tag.tensor();  // which stays alive meanwhile
+  if (!tagged.defined()) return;
+  const Plan plan(tag, /*is_saved=*/true);
   if (plan.verdict() != Event::Used) return;
   const auto slots = std::exchange(tag.slots, {});
   const auto rebuilt = carry_out(plan);
   for (const auto& weak : slots) {
     const auto slot = weak.lock();
     if (!slot) continue;
-    auto recipe = Rebuilt::add_consumer(rebuilt, tag, slot->watch_->watched());
+    auto recipe = Rebuilt::add_consumer(rebuilt, slot->watch_->watched());
     std::shared_ptr<saved::Watch> dropped;  // freed after the lock
     const saved::Lock held = saved::lock_barriers();
     if (!slot->may_change_) continue;

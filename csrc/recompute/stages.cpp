@@ -47,7 +47,7 @@ Stages Stages::normalizing(const Layout& layout, Ingredient x, const std::shared
 }
 
 Stages Stages::reading(const Layout& layout, const Tensor& operand, Ingredient itself) {
-  if (itself.is_lost() && !itself.is_unreliable) return {};
+  if (itself.is_lost() && !itself.is_unreliable()) return {};
   const Tag* tag = itself.tag.get();
   const auto* fused = tag ? dynamic_cast<const Fused*>(tag->recipe.get()) : nullptr;
   // Reading a few more kept tensors costs less than a pass of its own. Rebuilding their ingredients again would not.

@@ -26,7 +26,7 @@ std::shared_ptr<Tag> Tag::attach(const Tensor& tensor, std::shared_ptr<Recipe> r
   for (Ingredient& ingredient : recipe->ingredients) {
     if (ingredient.tag && tag->steps_ + ingredient.tag->steps_ > kMostSteps) ingredient.tag.reset();
     if (ingredient.is_lost()) {
-      tag->lacks_reliable_ingredient = ingredient.is_unreliable;
+      tag->lacks_reliable_ingredient = ingredient.is_unreliable();
       return tag;
     }
     if (ingredient.tag) tag->steps_ += ingredient.tag->steps_;
@@ -41,6 +41,12 @@ std::shared_ptr<Tag> Tag::on(const Tensor& tensor) {
   auto tag = std::static_pointer_cast<Tag>(saved::Seal::note_on(tensor));
   const bool holds = tag && tag->thread_ == std::this_thread::get_id() && tag->seal.has_same_version();
   return holds ? tag : nullptr;
+}
+
+Tensor Tag::tensor() const {
+  c10::Storage memory = seal.storage();
+  const bool is_there = memory && seal.state() != saved::Seal::State::Broken;
+  return is_there ? geometry_.in(std::move(memory), seal.counter()) : Tensor();
 }
 
 bool Tag::is_made_from(const Tensor& tensor) const {

@@ -12,8 +12,8 @@ class Rebuilt;
 class Slot;
 
 // Marks a storage as holding just what one op wrote, so every view of it finds the tag. It lapses at the first mutable
-// access. Only the thread that made a tag sees it, and so tags need no lock.
-class Tag {
+// access. Only the thread that made a tag finds it or changes it, and so tags need no lock.
+class Tag : public std::enable_shared_from_this<Tag> {
  public:
   // Null unless the tensor fills its storage. The recipe may be null. See Seal for `due_bumps`.
   static std::shared_ptr<Tag> attach(const Tensor& tensor, std::shared_ptr<Recipe> recipe, uint32_t due_bumps = 0);
@@ -21,8 +21,8 @@ class Tag {
 
   Tag(const Tensor& tensor, uint32_t due_bumps);
 
-  // The tagged tensor, given any view of it.
-  Tensor whole(const Tensor& view) const { return geometry_.in(view.storage(), seal.counter()); }
+  // The tagged tensor, with no history. It is undefined once that has been written or freed.
+  Tensor tensor() const;
   int64_t bytes() const { return layout.numel() * int64_t(geometry_.dtype.itemsize()); }
 
   // Whether that tensor's storage is among the ingredients, or theirs.

@@ -46,6 +46,18 @@ bool is_computed_where_it_lies(const Arguments& arguments, const Tensor& result,
   return fits && has_local;
 }
 
+// Integers that meet a Python float give the default dtype, which may have changed by the time of a replay.
+bool takes_default_dtype(const Rule& rule, const Arguments& arguments, const Tensor& result) {
+  const auto is_integral = [](const Tensor& tensor) {
+    return c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+  };
+  bool takes = rule.kind != Rule::Cast && !is_integral(result);
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    takes = takes && (is_integral(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number());
+  });
+  return takes;
+}
+
 double flops_of(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& result) {
   const auto argument = [&](const char* name) -> const c10::IValue* {
     const auto index = op.schema().argumentIndexWithName(name);
@@ -70,6 +82,7 @@ Draft replay_of(const Rule& rule, const c10::OperatorHandle& op, Arguments argum
   const double flops = rule.kind == Rule::Product ? flops_of(op, arguments, result) : 0;
   auto replay = std::make_shared<Replay>(op, std::move(arguments), result.nbytes());
   replay->work = {replay->work.moved * rule.slowness, flops};
+  replay->only_casts = rule.kind == Rule::Cast;
   replay->only_gathers = rule.kind == Rule::Gathers;
   replay->precision = Precision::current(rule.kind == Rule::Product);
   return {replay, std::move(replay->copies)};
@@ -172,7 +185,9 @@ void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::St
   if (rule.kind == Rule::Bernoulli) return tag_zeros_and_ones(output, 0);
   if (rule.kind == Rule::Dropout) return tag_dropout(rule, arguments, output, results[1].toTensor());
   if (rule.kind == Rule::MaxPool) tag_indices(op, arguments, output, results[1].toTensor());
-  if (!is_worth_a_tag(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false)) return;
+  if (!is_worth_a_tag(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false) ||
+      takes_default_dtype(rule, arguments, output))
+    return;
   const Draft draft = replay_of(rule, op, arguments, output);
   offer(output, draft.recipe);
 }

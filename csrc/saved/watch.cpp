@@ -61,6 +61,15 @@ std::shared_ptr<Watch> Watch::make_exact(const Tensor& tensor, bool parameter) {
   return watch->state_ == State::Copied ? watch->copy_ : watch;
 }
 
+std::shared_ptr<Watch> Watch::make_unsaved(const Tensor& alias, WeakTensor root, bool parameter) {
+  auto watch = make_exact(alias, parameter);
+  const Lock held = lock_barriers();
+  watch->root_.swap(root);
+  watch->is_root_ = false;
+  watch->unsaved_ = true;
+  return watch;
+}
+
 std::shared_ptr<Watch> Watch::on_copy(const Copy& copy) {
   auto watch = std::make_shared<Watch>(copy.values);
   watch->filled_ = copy.done;
@@ -198,7 +207,13 @@ Tensor Watch::read(bool exact) {
   const std::shared_ptr<Watch> copy = copy_;
   const bool changed = overwritten();
   const bool untouched = state_ == State::Armed && times_armed_ == 1 && barrier_->is_up();
+  // Whoever refills a saved tensor's storage means backward to read it. The owner of an ingredient knows of no reader.
+  const bool refilled =
+      unsaved_ && !parameter_ && barrier_ && !copy && (state_ == State::Lapsed || !barrier_->is_unmoved());
   held.unlock();
+  TORCH_CHECK(
+      !refilled, "safe_ops: the storage of a tensor needed for gradient computation has been freed or resized (",
+      live_.toString(), " ", live_.sizes(), "). A later tensor was to be rebuilt from it: pass recompute=False.");
   const bool freed = !extent_.empty() && !extent_.fits_in(live_.storage());
   // After `.data =`, the old memory or its copy still has the values of the forward pass. If they are lost, the tensor
   // is taken as it is now, as on stock: that is how offloaded weights come back.

@@ -26,6 +26,9 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // The same, for a holder that will call get() alone, and so need not keep both the tensor and an early copy.
   static std::shared_ptr<Watch> make_exact(const Tensor& tensor, bool parameter = false);
 
+  // The same, for a recipe's ingredient, which stock may not have saved. `alias` is of `root`, or of a view of it.
+  static std::shared_ptr<Watch> make_unsaved(const Tensor& alias, WeakTensor root, bool parameter);
+
   // The barrier's callback, which makes the armed watches of a storage copy. Call it without the lock.
   static void before_write(c10::StorageImpl* storage);
 
@@ -71,6 +74,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   uint32_t version_;
   Extent extent_;
   bool parameter_ = false;
+  bool unsaved_ = false;
   bool exact_ = false;  // something calls get()
 
   State state_ = State::Unwatchable;

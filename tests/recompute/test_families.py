@@ -85,7 +85,11 @@ FAMILIES = {
         (0.74, 0.32),
     ),
     "dynunet": (monai("DynUNet", **DYNAMIC), VOLUMES, (0.52, 0.35)),
-    "monai_unet": (monai("UNet", channels=(8, 16, 32), strides=(2, 2), num_res_units=2, dropout=0.1), VOLUMES, (0.35, 0.24)),
+    "monai_unet": (
+        monai("UNet", channels=(8, 16, 32), strides=(2, 2), num_res_units=2, dropout=0.1),
+        VOLUMES,
+        (0.35, 0.24),
+    ),
     "segresnet": (monai("SegResNet", init_filters=8, dropout_prob=0.2), VOLUMES, (0.5, 0.43)),
     "attention_unet": (monai("AttentionUnet", channels=(4, 8, 16), strides=(2, 2)), VOLUMES, (0.43, 0.18)),
     "diffusion_unet": (diffusion("UNet2DModel", STEP, **SMALL_UNET, **BLOCKS), (4, 3, 16, 16), (0.37, 0.15)),

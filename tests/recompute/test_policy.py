@@ -114,8 +114,33 @@ def test_each_refusal_is_counted_with_its_reason(reason):
 def test_recipes_made_and_used_are_counted():
     with safe_ops.patch(), recipe_events() as events:
         y = F.gelu(fresh())
-        (y.sin() + y.cos()).sum().backward()
+        y = y.sin() + y.cos()
+        y.sum().backward()
     assert [events()[name] for name in ("made", "used", "rebuilt")] == [4, 2, 1]
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda row: row], ids=["detached", "attached"])
+def test_a_small_result_does_not_hold_what_a_discarded_graph_kept(cut):
+    def forward(x):
+        y = fresh(x)
+        _discarded = saver(y)
+        return (cut(y[:, 0, ::4]).contiguous() * x[0, 0, 0, 0]).sum()
+
+    assert tensors_kept(forward) == 0.1
+
+
+def test_a_tensor_that_the_model_still_holds_is_not_rebuilt_beside_itself():
+    x = leaf(*SHAPE)
+    with safe_ops.patch(), recipe_events() as events:
+        y = F.gelu(fresh(x))
+        actual = torch.autograd.grad(saver(y), x)
+    assert (events()["used"], events()["rebuilt"]) == (1, 0)
+    assert_same(actual, torch.autograd.grad(saver(F.gelu(x)), x))
+
+
+@pytest.mark.parametrize("grow", [lambda y: F.pad(y, (1, 0)), lambda y: y.detach().repeat(2, 1, 1, 1)])
+def test_nothing_is_pinned_for_a_slight_gain_or_for_data(grow):
+    assert tensors_kept(lambda x: grow(fresh(x))) == tensors_kept(lambda x: grow(fresh(x)), level=False)
 
 
 def test_a_shared_ingredient_is_rebuilt_once():
@@ -220,6 +245,14 @@ def test_there_are_no_tags_without_grad_mode_or_recomputation():
                 saver(upsampled())
         saver(upsampled())
     assert not events()
+
+
+def test_a_concatenation_may_have_rebuilt_empty_and_repeated_parts():
+    with safe_ops.patch():
+        a, b = fresh(), fresh()
+        parts = [F.gelu(a)[:0], torch.empty(0), b]
+        for y in (torch.cat(parts), torch.cat([*parts, F.gelu(a), b])):
+            assert_same(consume(y)()[0], y.detach())
 
 
 def test_a_tensor_from_another_thread_is_kept():

@@ -66,6 +66,54 @@ def test_a_small_argument_that_numpy_can_reach_is_copied():
     assert_same(unpack(), (y.detach(), 1))
 
 
+@pytest.mark.parametrize(
+    "export", [torch.from_dlpack, lambda t: torch.from_dlpack(t.detach())], ids=["itself", "alias"]
+)
+@pytest.mark.parametrize("rows", [1, 64], ids=["small", "large"])
+def test_an_input_that_dlpack_has_exported_is_not_relied_on(export, rows):
+    staging, base = torch.randn(rows, 40), torch.nn.Parameter(leaf(64, 40))
+    alias = export(staging)
+    with safe_ops.patch():
+        y = base + staging
+        unpack = consume(y)
+    alias.fill_(3)
+    assert_same(unpack(), (y.detach(), int(rows == 1)))
+
+
+@pytest.mark.parametrize("refill", [False, True])
+def test_freeing_an_ingredients_storage_is_loud(refill):
+    with safe_ops.patch():
+        x = leaf(8, 8, dtype=torch.float32).cumsum(0)
+        unpack = consume(x.double())
+    x.untyped_storage().resize_(0)
+    if refill:
+        x.untyped_storage().resize_(x.nbytes)
+        x.data.fill_(1)
+    with pytest.raises(RuntimeError, match="was to be rebuilt from it"):
+        unpack()
+
+
+def test_an_ingredient_may_be_bound_to_other_memory_and_then_written():
+    with safe_ops.patch():
+        parameter = torch.nn.Parameter(leaf(8, 8))
+        y = parameter + 1
+        unpack = consume(y)
+    parameter.data = parameter.data.clone()
+    parameter.detach().add_(1)
+    with torch.no_grad():
+        parameter.add_(1)
+    assert_same(unpack(), (y.detach(), 1))
+
+
+def test_a_result_in_the_default_dtype_is_not_replayed_in_another():
+    with safe_ops.patch():
+        pixels = torch.arange(200, dtype=torch.uint8)
+        y = pixels / 255
+        unpack = consume(y)
+    with default_dtype(torch.bfloat16):
+        assert_same(unpack()[0], y)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("level", [True, "more"])
 def test_an_overwritten_parameter_warns_and_gives_its_old_values(level, autocast):
@@ -92,9 +140,9 @@ def test_an_overwritten_parameter_warns_and_gives_its_old_values(level, autocast
 
 def test_a_parameter_that_stock_does_not_need_may_be_written_in_silence():
     x, shift = leaf(32, 8), torch.nn.Parameter(leaf(8))
-    expected = torch.autograd.grad((x.sin() + (x + shift).sin()).sum(), x)
+    expected = torch.autograd.grad((x.sin() + (x + shift).sin() * shift.tanh()).sum(), x)
     with safe_ops.patch():
-        loss = (x.sin() + (x + shift).sin()).sum()
+        loss = (x.sin() + (x + shift).sin() * shift.tanh()).sum()
     shift.detach().add_(1)
     with warnings.catch_warnings(), rebuilding():
         warnings.simplefilter("error")

@@ -1,4 +1,4 @@
-"""Runs PyTorch's own samples of every differentiable operator under the guard and replayed, and prints the findings as JSON.
+"""Runs PyTorch's own samples of every differentiable operator, guarded and replayed. It prints the findings as JSON.
 
 It is a program of its own, since importing the samples changes PyTorch's settings for good.
 """
@@ -78,7 +78,7 @@ def replayed(op):
     def call(*args, **kwargs):
         savers = [tensor.sin() for tensor in dense([args, kwargs]) if tensor.requires_grad]
         results = dense(op(*args, **kwargs))
-        return savers + [tensor.square() for tensor in results if tensor.requires_grad], [t.detach() for t in results]
+        return savers + [tensor * tensor for tensor in results if tensor.requires_grad], [t.detach() for t in results]
 
     return call
 

@@ -94,6 +94,5 @@ ON_GPU = {
         0
     ],
     "miopen_batch_norm": lambda x: torch.miopen_batch_norm(x, *[weights(x, 4)] * 2, None, None, True, 0.1, 0.1)[0],
-    "batch_norm_elemt": lambda x: torch.batch_norm_elemt(x.detach(), None, None, *[weights(x, 4).detach()] * 2, 0.1),
     "_fused_rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], weights(x, x.shape[-1])),
 }
