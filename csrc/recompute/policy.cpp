@@ -10,20 +10,15 @@
 namespace safe_ops::recompute {
 namespace {
 
-double tune(const char* name, double otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atof(value) : otherwise;
-}
-
 // What a recipe may add to the step, for each byte that it frees. One pointwise op moves 2 or 3.
-const double kMostAddedBytes = tune("T_ADD", 16);
+constexpr double kMostAddedBytes = 16;
 
-// Likewise for each element, in flops.
-const double kMostAddedFlops = tune("T_FLOPS", 400);
+// Likewise for each element, in flops: a product may sum over 200 terms.
+constexpr double kMostAddedFlops = 400;
 
 // A rebuild also reads recipes that are in use already. They are usually shared, but at worst they all run for it, and
 // then it may take this many times the limits above.
-const double kWithShared = tune("T_SHARED", 2);
+constexpr double kWithShared = 2;
 
 // A step that no node would have saved may be this many times as large as the result, as it is before a cast. A larger
 // one would raise the peak by more than the recipe saves.
@@ -40,7 +35,7 @@ constexpr double kMostPinned = 0.7;
 constexpr int64_t kNegligible = 16;
 
 // Backward must have freed this many times a tensor's size before it is cached, since gradients need room too.
-const double kRoom = tune("T_ROOM", 4);
+constexpr double kRoom = 4;
 
 thread_local int latest_pass = -1;
 thread_local int64_t watched_at_start = 0;
