@@ -427,7 +427,7 @@ def test_fsdp2_may_free_the_parameters_of_one_block_that_the_next_one_rebuilds_f
     results, mesh = [], init_device_mesh("cpu", (WORLD,))
     for recompute in (False, level):
         torch.manual_seed(0)
-        ends = [torch.nn.LayerNorm(64), torch.nn.Identity()] * 2
+        ends = [torch.nn.LayerNorm(64), torch.nn.Identity(), torch.nn.LayerNorm(64), torch.nn.Identity()]
         model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(64, 64), end) for end in ends))
         for module in (*model, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
