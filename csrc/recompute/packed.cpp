@@ -12,10 +12,7 @@ namespace {
 // over the top bits of eight. The order is reversed both times.
 constexpr int64_t kGather = int64_t(0x8040201008040201), kLowBits = 0x0101010101010101;
 
-// A run of `count` elements from the start of a tensor's storage.
-Tensor flat(const Tensor& tensor, int64_t count, c10::ScalarType dtype) {
-  return saved::Geometry{{count}, {1}, 0, c10::scalarTypeToTypeMeta(dtype), tensor.key_set()}.in(tensor);
-}
+using saved::flat;
 
 class Bits final : public Recipe {
  public:

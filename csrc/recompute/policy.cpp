@@ -57,7 +57,7 @@ Event Plan::judge(bool is_saved) {
   if (!add_step(root_)) return hit_limit_ ? Event::TooCostly : Event::Gone;
   for (Fresh& fresh : fresh_) {
     fresh.needs_copy = is_saved && may_be_exported(fresh);
-    if (fresh.needs_copy && !is_negligible(fresh.memory)) return Event::Unreliable;
+    if (fresh.needs_copy && !is_negligible(fresh.memory.nbytes(), root_.bytes())) return Event::Unreliable;
   }
   const int64_t freed = root_.bytes() - totals_.fresh_bytes;
   if (freed > 0) return is_affordable(freed) ? Event::Used : Event::TooCostly;
@@ -76,10 +76,6 @@ bool Plan::is_affordable(double freed_bytes) {
   const bool affordable = fits(totals_.added, freed_bytes) && fits(totals_.all, kWithShared * root_.bytes());
   hit_limit_ = hit_limit_ || !affordable;
   return affordable;
-}
-
-bool Plan::is_negligible(const c10::Storage& memory) const {
-  return int64_t(memory.nbytes()) * kNegligible <= root_.bytes();
 }
 
 // The tensors on a storage that are not ours.
@@ -168,7 +164,8 @@ std::vector<Tensor> Plan::worth_pinning() const {
   std::vector<Tensor> tensors;
   for (const Fresh& fresh : fresh_) {
     const bool is_private = fresh.ingredient->origin == Ingredient::Origin::Private;
-    if (is_private || is_negligible(fresh.memory) || (gains && fresh.ingredient->requires_grad)) {
+    if (is_private || is_negligible(fresh.memory.nbytes(), root_.bytes()) ||
+        (gains && fresh.ingredient->requires_grad)) {
       tensors.push_back(tensor_of(*fresh.ingredient, fresh.memory));
     }
   }
@@ -202,6 +199,10 @@ std::shared_ptr<Rebuilt> Plan::adopt(std::vector<Tensor>& newly_kept) const {
     if (!fresh.needs_copy) newly_kept.push_back(tensor_of(*fresh.ingredient, fresh.memory));
   }
   return made.back();
+}
+
+bool is_negligible(int64_t ingredient_bytes, int64_t result_bytes) {
+  return ingredient_bytes * kNegligible <= result_bytes;
 }
 
 bool note_backward_pass() {

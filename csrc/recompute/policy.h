@@ -52,7 +52,6 @@ class Plan {
   bool follow(Tag& tag, Source& source);
   bool is_affordable(double freed_bytes);
   bool costs_nothing(const Ingredient& ingredient, bool in_graph, const c10::Storage& memory) const;
-  bool is_negligible(const c10::Storage& memory) const;
   int64_t other_owners(const c10::Storage& memory) const;
   bool may_be_exported(const Fresh& fresh) const;
   Event judge(bool is_saved);
@@ -64,6 +63,10 @@ class Plan {
   bool hit_limit_ = false;
   Event verdict_;
 };
+
+// Whether an ingredient is small enough to be pinned or copied on the chance that it is needed, as a norm's weights
+// are.
+bool is_negligible(int64_t ingredient_bytes, int64_t result_bytes);
 
 // Returns true the first time that this thread calls it in a backward pass, and then notes how much is held.
 bool note_backward_pass();

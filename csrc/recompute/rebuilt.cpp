@@ -13,8 +13,7 @@ namespace safe_ops::recompute {
 namespace {
 
 Tensor bytes_of(const Tensor& whole) {
-  return saved::Geometry{{int64_t(whole.nbytes())}, {1}, 0, caffe2::TypeMeta::Make<uint8_t>(), whole.key_set()}.in(
-      whole);
+  return saved::flat(whole, whole.nbytes(), at::kByte);
 }
 
 }  // namespace

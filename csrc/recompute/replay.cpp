@@ -5,12 +5,10 @@
 
 #include "../saved/direct.h"
 #include "../saved/reading.h"
+#include "policy.h"
 
 namespace safe_ops::recompute {
 namespace {
-
-// An argument that may change unseen is copied if the result is this many times its size, as a norm's weights are.
-constexpr int64_t kWorthACopy = 16;
 
 bool is_number(const Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu() &&
@@ -59,7 +57,7 @@ void Replay::add_ingredient(const Tensor& tensor, int64_t bytes) {
   if (in_place_ && ingredients.empty()) return ingredients.push_back(Ingredient::overwritten(tensor));
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return void(ingredients.emplace_back());  // of a rare type
   Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor));
-  if (added.is_unreliable() && int64_t(tensor.nbytes()) * kWorthACopy <= bytes) {
+  if (added.is_unreliable() && is_negligible(tensor.nbytes(), bytes)) {
     const saved::DirectDispatch direct;
     added = Ingredient::owned(copies.emplace_back(tensor.clone()));
   }

@@ -14,7 +14,7 @@ class Stages::Fused final : public Recipe {
     auto input = inputs.begin();
     for (const Step& step : steps) {
       Tensor& x = *input++;
-      if (!step.layout.matches(x)) x = step.layout.conform(x);
+      x = step.layout.conform(x);
       const bool is_residual =
           &step == &steps.front() && steps.size() > 1 && !step.normalizes && step.act.kind == Act::None;
       if (!y.defined() && is_spare(x, layout)) y = x;

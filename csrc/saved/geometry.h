@@ -29,4 +29,9 @@ struct Geometry {
   }
 };
 
+// A run of `count` elements from the start of a tensor's storage.
+inline at::Tensor flat(const at::Tensor& tensor, int64_t count, c10::ScalarType dtype) {
+  return Geometry{{count}, {1}, 0, c10::scalarTypeToTypeMeta(dtype), tensor.key_set()}.in(tensor);
+}
+
 }  // namespace safe_ops::saved
