@@ -118,8 +118,7 @@ def test_results_match_stock(name, verified):
             with growth(native.kernel_calls) as calls, growth(native.rebuilds) as rebuilds:
                 results.append(results_of(model.train(training), x))
             assert (calls() > 0) == (model is not stock)
-            if (name, model) != ("retinanet", converted[0]):  # it keeps little but what its convolutions read
-                assert (rebuilds() > 0) == (model is not stock and native.can_watch)
+            assert (rebuilds() > 0) == (model is not stock and native.can_watch)
         torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=1e-8, atol=1e-8)
 
 

@@ -23,6 +23,15 @@ import safe_ops
 pytestmark = needs_watch
 
 
+@pytest.fixture(autouse=True)
+def _on_our_kernels(request):
+    """Stock's kernels are replayed too, so a rebuild alone does not show whose ran."""
+    with growth(native.kernel_calls) as calls:
+        yield
+    checked_by_fixture = {"device", "cpu_backend"} & set(request.fixturenames)  # which may skip the test instead
+    assert checked_by_fixture or calls() > 0, "no native kernel ran"
+
+
 def norm(x):
     weight = torch.linspace(-2, 2, x.shape[1], dtype=x.dtype, device=x.device)
     return F.batch_norm(x, None, None, weight, weight.flip(0), training=True)
