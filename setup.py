@@ -5,7 +5,6 @@ An isolated build sees none, and leaves the compiling to the first import: see d
 
 import importlib.util
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -44,18 +43,10 @@ def put_off(what: str, error: Exception) -> None:
 
 def build_cuda(folder: Path) -> None:
     cuda = importlib.import_module("safe_ops_build.cuda")
-    for library in folder.glob(cuda.PATTERN):
-        if library.name != cuda.file_name(cuda.architectures_of(library)):  # made from other sources
-            library.unlink()
-    architectures = cuda.wanted_architectures()
-    target = folder / cuda.file_name(architectures)
-    if architectures and not target.exists():
-        partial = target.with_suffix(".partial")
-        try:
-            subprocess.run(cuda.command(architectures, partial), check=True)
-            partial.replace(target)
-        except (build.BuildError, subprocess.CalledProcessError) as error:
-            put_off("the CUDA kernels", error)
+    try:
+        cuda.prebuild(folder, cuda.wanted_architectures())
+    except build.BuildError as error:
+        put_off("the CUDA kernels", error)
 
 
 def compiled_parts() -> dict[str, Any]:

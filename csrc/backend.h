@@ -5,9 +5,6 @@
 // double for Dtype::Double, float otherwise.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "math/activations.h"
 #include "math/integers.h"
 

@@ -6,8 +6,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 import hypothesis
 import pytest
+import standin
 import torch
-from emulation import build as emulation
 from support import CPU, native
 
 import safe_ops
@@ -28,11 +28,11 @@ def _isolated():
 INSTRUCTION_SETS = ["avx512", "avx2", "baseline"]
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, *(f"emulated-{order}" for order in emulation.ORDERS), "cuda"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "emulated", "cuda"])
 def device(request):
     """Runs a test on each back end, and fails it if no native kernel ran.
 
-    The emulated ones run the CUDA source on CPU tensors, with its threads in the order named.
+    The emulated one interprets the CUDA kernels on the CPU's tensors.
     """
     yield from _on_backend(request)
 
@@ -49,12 +49,12 @@ def _on_backend(request):
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
         safe_ops.functional.relu(torch.ones(1, device="cuda"))  # or the self-check's calls would count as the test's
-    elif request.param.startswith("emulated"):
+    elif request.param == "emulated":
         if request.node.callspec.params.get("threads", 1) > 1:
             pytest.skip("the CUDA source does not use the CPU's threads")
-        emulator = emulation.load(request.param.removeprefix("emulated-"))
-        native.set_backend(CPU, emulator.safe_ops_backend())
-        counter = emulator.safe_ops_emulation_launches
+        native.set_backend(CPU, standin.backend())
+        standin.controls().order = standin.ORDERS["shuffled"]
+        counter = standin.launches
     elif request.param in backends:
         native.set_backend(CPU, backends[request.param])
     else:
@@ -67,7 +67,7 @@ def _on_backend(request):
 
 @pytest.fixture
 def no_kernels():
-    """Leaves the CPU as a GPU is when there is no CUDA toolkit, and fails the test if a kernel runs."""
+    """Leaves the CPU as a GPU is when it has no kernels, and fails the test if a kernel runs."""
     before = native.kernel_calls()
     if extension:
         extension.set_backend(CPU, 0)
@@ -104,9 +104,9 @@ def either_path(request):
 def pytest_collection_modifyitems(items):
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("device")
-        if isinstance(backend, str) and backend.startswith(("cuda", "emulated")):
-            item.add_marker(backend.partition("-")[0])
-        if isinstance(backend, str) and backend.startswith("emulated"):
+        if backend in ("cuda", "emulated"):
+            item.add_marker(backend)
+        if backend == "emulated":
             item.add_marker("slow")
 
 

@@ -1,6 +1,6 @@
 #include "journal.h"
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 
 namespace safe_ops::autograd {
 namespace {

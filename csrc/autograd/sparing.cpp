@@ -69,8 +69,8 @@ class Spared {
   }
 
   ~Spared() {
-    const saved::Lock held = saved::lock_barriers();
-    barrier_->release();
+    saved::Lock held = saved::lock_barriers();
+    barrier_->release(held);
   }
 
   std::shared_ptr<Journal> journal_for(const Tensor& target) {

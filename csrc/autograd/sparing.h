@@ -4,7 +4,7 @@
 // then kept, and handed to it during backward, when the whole graph is known. A false alarm costs a copy.
 #pragma once
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 
 namespace safe_ops::autograd {
 

@@ -16,8 +16,8 @@ inline c10::DispatchKeySet to_stock(c10::DispatchKeySet keys) {
   return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
 }
 
-inline torch::Library& library_at(c10::DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+inline torch::Library& library_at(c10::DispatchKey key, const char* name_space = "aten") {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 
 // A library whose kernels run just before the back end's, on any device, and in inference mode too.
@@ -31,6 +31,7 @@ inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
 
 // What the files of this folder share.
 void around_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+void observe_collectives();
 void observe_readers(torch::Library& below);
 void observe_views();
 void route_stock_ops();

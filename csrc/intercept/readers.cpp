@@ -1,5 +1,5 @@
 // Operators whose kernels take a mutable pointer to what they only read, which would cost a copy or a recipe.
-// tests/guard/test_op_samples.py finds them.
+// tests/guard/test_op_samples.py finds the CPU's, and tests/gpu/test_memory.py holds a GPU's to it.
 #include "../launch/devices.h"
 #include "../saved/reading.h"
 #include "in_front.h"
@@ -8,18 +8,37 @@
 namespace safe_ops::intercept {
 namespace {
 
-constexpr const char* kReaders[] = {"_ctc_loss_backward",
-                                    "_ctc_loss_backward.Tensor",
-                                    "_scaled_dot_product_flash_attention_for_cpu",
-                                    "_scaled_dot_product_flash_attention_for_cpu_backward",
-                                    "batch_norm_backward",
-                                    "channel_shuffle",
-                                    "convolution",
-                                    "convolution_backward",
-                                    "mkldnn_rnn_layer",
-                                    "mkldnn_rnn_layer_backward",
-                                    "native_batch_norm",
-                                    "native_batch_norm_backward"};
+constexpr const char* kReaders[] = {
+    "_ctc_loss_backward",
+    "_ctc_loss_backward.Tensor",
+    "_cudnn_attention_backward",
+    "_cudnn_attention_forward",
+    "_efficient_attention_backward",
+    "_efficient_attention_forward",
+    "_flash_attention_backward",
+    "_flash_attention_forward",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_cudnn_attention_backward",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "batch_norm_backward",
+    "channel_shuffle",
+    "convolution",
+    "convolution_backward",
+    "cudnn_batch_norm",
+    "cudnn_batch_norm_backward",
+    "mkldnn_rnn_layer",
+    "mkldnn_rnn_layer_backward",
+    "native_batch_norm",
+    "native_batch_norm_backward",
+    "nll_loss2d_backward",
+    "nll_loss2d_forward",
+    "nll_loss_backward",
+    "nll_loss_forward",
+    "record_stream",  // it takes none, but before torch 2.13 the allocator would not know the memory for its own
+};
 
 // In training, BatchNorm does write to its running statistics, although its schema does not say so.
 bool is_updated(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values, size_t index) {

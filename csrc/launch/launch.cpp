@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "../compat/streams.h"
+
 namespace safe_ops {
 namespace {
 
@@ -12,7 +14,7 @@ std::atomic<int64_t> launches{0};
 Launch::Launch(c10::Device device) : device_(device) {
   if (device.is_cpu()) return;
   guard_.reset_device(device);
-  stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  stream = compat::native_handle(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
 }
 
 void Launch::forward(const Forward& call) {

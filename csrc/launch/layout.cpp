@@ -61,6 +61,10 @@ Layout Layout::for_batch_norm(const Tensor& tensor) {
     const auto last = tensor.dim() == 5 ? at::MemoryFormat::ChannelsLast3d : at::MemoryFormat::ChannelsLast;
     format = tensor.is_contiguous(last) ? last : tensor.suggest_memory_format();
   }
+  return in_format(tensor, format);
+}
+
+Layout Layout::in_format(const Tensor& tensor, at::MemoryFormat format) {
   if (format == at::MemoryFormat::ChannelsLast) return {tensor, c10::get_channels_last_strides_2d(tensor.sizes())};
   if (format == at::MemoryFormat::ChannelsLast3d) return {tensor, c10::get_channels_last_strides_3d(tensor.sizes())};
   return {tensor, c10::contiguous_strides(tensor.sizes())};
@@ -107,7 +111,7 @@ Dtype Layout::dtype() const {
 Shape Layout::by_channel() const {
   const int64_t channels = sizes_[1], per_channel = numel() / channels;
   if (channels == 1) return {1, 1, per_channel};
-  const int64_t inner = strides_[1] == 1 ? 1 : per_channel / sizes_[0];
+  const int64_t inner = std::max<int64_t>(strides_[1], 1);
   return {per_channel / inner, channels, inner};
 }
 

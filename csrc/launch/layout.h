@@ -24,7 +24,8 @@ class Layout {
   Layout() = default;
   static Layout like(const Tensor& tensor);                                    // as empty_like's
   static Layout for_pointwise(const Tensor& input, const Tensor& other = {});  // as TensorIterator's output
-  static Layout for_batch_norm(const Tensor& tensor);                          // as the output of stock's batch_norm
+  static Layout for_batch_norm(const Tensor& tensor);                          // as stock's batch_norm on the CPU
+  static Layout in_format(const Tensor& tensor, at::MemoryFormat format);
 
   bool matches(const Tensor& tensor) const;
   Tensor empty() const;
@@ -38,7 +39,7 @@ class Layout {
   c10::ScalarType scalar_type() const { return dtype_; }
   Dtype dtype() const;
   Shape flat() const { return {1, 1, numel()}; }
-  Shape by_channel() const;  // only for a layout from for_batch_norm
+  Shape by_channel() const;
 
  private:
   Layout(const Tensor& tensor, c10::IntArrayRef strides);

@@ -3,7 +3,7 @@
 // A row needs its formulas in formulas.h and its derivative in autograd/derivatives.cpp, or the build fails.
 #pragma once
 
-#include "inline.h"
+#include "portable.h"
 
 namespace safe_ops {
 

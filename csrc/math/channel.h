@@ -1,8 +1,6 @@
 // BatchNorm's per-channel formulas, for every back end. They run once a channel, so they use double.
 #pragma once
 
-#include <cmath>
-
 #include "../backend.h"
 
 namespace safe_ops::math {

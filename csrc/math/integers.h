@@ -1,9 +1,7 @@
 // Integer arithmetic for every back end.
 #pragma once
 
-#include <cstdint>
-
-#include "inline.h"
+#include "portable.h"
 
 namespace safe_ops {
 

@@ -1,4 +1,6 @@
 // BatchNorm (+ residual) (+ activation).
+#include <ATen/native/Normalization.h>
+
 #include "../autograd/activation.h"
 #include "output.h"
 
@@ -19,18 +21,30 @@ bool accepts(const Tensor& input, const BatchNormArguments& args) {
   if (tracked != args.running_var.defined() || !(tracked || args.training)) return false;
   if (autograd::records(args.running_mean, args.running_var)) return false;
 
-  std::optional<c10::ScalarType> state_type;
   for (const Tensor* state : {&args.running_mean, &args.running_var, &args.weight, &args.bias}) {
     if (!state->defined()) continue;
     if (!has_kernel(*state) || state->device() != input.device() || state->numel() != channels) return false;
-    if (state->scalar_type() != state_type.value_or(state->scalar_type())) return false;
-    state_type = state->scalar_type();
+    if (state->scalar_type() != input.scalar_type() && state->scalar_type() != real_type(input)) return false;
   }
-  if (state_type && state_type != input.scalar_type() && state_type != real_type(input)) return false;
+  // Only on a GPU does stock let the parameters and the statistics differ in dtype, as FSDP's mixed precision has them.
+  const auto agree = [](const Tensor& a, const Tensor& b) {
+    return !a.defined() || !b.defined() || a.dtype() == b.dtype();
+  };
+  if (!agree(args.weight, args.bias) || !agree(args.running_mean, args.running_var)) return false;
+  if (!input.is_cuda() && !(agree(args.weight, args.running_mean) && agree(args.bias, args.running_mean))) return false;
 
   const Tensor& residual = args.residual;
   return !residual.defined() || (has_kernel(residual) && residual.sizes() == input.sizes() &&
                                  residual.dtype() == input.dtype() && residual.device() == input.device());
+}
+
+// That of stock's output, which on a GPU depends on whether cuDNN would take the call.
+Layout output_layout(const Tensor& input, const BatchNormArguments& args) {
+  if (!input.is_cuda()) return Layout::for_batch_norm(input);
+  const auto backend = at::native::_select_batch_norm_backend(input, args.weight, args.bias, args.running_mean,
+                                                              args.running_var, args.training, args.eps);
+  if (backend == at::native::BatchNormBackend::Native) return Layout::like(input);
+  return Layout::in_format(input, input.suggest_memory_format());
 }
 
 // Per-channel state as the kernels read it: contiguous, and in the type of the arithmetic.
@@ -85,7 +99,7 @@ Tensor normalize(const Layout& layout, const Tensor& x, const Tensor& residual, 
 Tensor batch_norm(const Tensor& input, const BatchNormArguments& args, Write write) {
   if (!accepts(input, args)) return {};
   RECORD_FUNCTION("safe_ops::batch_norm_act", c10::ArrayRef<const c10::IValue>());
-  const Layout layout = Layout::for_batch_norm(input);
+  const Layout layout = output_layout(input, args);
   const bool recording = autograd::records(input, args.weight, args.bias, args.residual);
   const bool has_residual = args.residual.defined();
   const bool smooth = is_smooth(args.act.kind);

@@ -1,7 +1,7 @@
 // What safe_ops/_holders needs in order to find out which tensors a forward hook has kept.
 #include "../saved/holders.h"
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 #include "../intercept/intercept.h"
 #include "../launch/devices.h"
 #include "../saved/claim.h"

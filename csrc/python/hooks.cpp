@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
+#include "../compat/callback.h"
 #include "../intercept/intercept.h"
 #include "../recompute/offers.h"
 #include "../recompute/slot.h"
@@ -46,7 +47,7 @@ PyObject* enclose(T value) {
 
 bool is_parameter(const Tensor& tensor) {
   const at::TensorBase& root = tensor.is_view() ? tensor._base() : tensor;
-  PyObject* object = root.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  PyObject* object = compat::python_object(root.unsafeGetTensorImpl());
   return object && PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
@@ -119,8 +120,7 @@ py::object bind(PyMethodDef& method, const py::object& self) {
 
 py::tuple make_hooks(bool route, bool recompute, bool more, bool converted, py::object settings,
                      py::object on_parameter) {
-  route || !compat::Materializer::kAvailable ? intercept::observe_writes() : intercept::observe_shape_changes();
-  recompute = recompute && compat::Materializer::kAvailable;
+  route || !compat::Callback::kAlwaysCalls ? intercept::observe_writes() : intercept::observe_shape_changes();
   if (recompute) intercept::observe_cheap_ops(more);
   const saved::Scope scope{route, recompute, recompute && more, converted, /*unlock=*/route};
   const auto self =
@@ -213,7 +213,7 @@ void bind_hooks(py::module_& module) {
       .def("redeem",
            torch::wrap_pybind_function([](const saved::Loan& loan, const Tensor& t) { return loan.redeem(t); }));
   module.def("bytes_copied", &saved::bytes_copied);
-  module.attr("can_watch") = compat::Materializer::kAvailable;
+  module.attr("can_watch") = true;
 }
 
 }  // namespace safe_ops::python

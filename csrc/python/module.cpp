@@ -1,4 +1,5 @@
 #include "../cpu/backends.h"
+#include "../cuda/gpu.h"
 #include "../launch/launch.h"
 #include "bindings.h"
 
@@ -10,12 +11,19 @@ PYBIND11_MODULE(_C, module) {
   python::bind_holders(module);
   python::bind_recipes(module);
 
-  // Back ends cross into Python as addresses, since the CUDA one comes from a library of its own.
+  // Back ends cross into Python as addresses.
   module.def("cpu_backends", [] {
     pybind11::dict found;
     for (const Backend* backend : cpu::supported_backends())
       found[backend->name()] = reinterpret_cast<uintptr_t>(backend);
     return found;
+  });
+  module.def("cuda_backend", [](const std::string& driver, int device, pybind11::object compile) {
+    const pybind11::handle kept = compile.release();
+    return reinterpret_cast<uintptr_t>(cuda::make_backend(driver, device, [kept](const std::string& name) {
+      const pybind11::gil_scoped_acquire locked;
+      return kept(name).cast<std::string>();
+    }));
   });
   module.def("set_backend", [](c10::Device device, uintptr_t backend) {
     set_backend(device, reinterpret_cast<const Backend*>(backend));

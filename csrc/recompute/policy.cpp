@@ -2,7 +2,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 #include "../saved/direct.h"
 #include "../saved/watch.h"
 #include "rebuilt.h"

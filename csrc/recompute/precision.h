@@ -7,7 +7,7 @@ namespace safe_ops::recompute {
 
 class Precision {
  public:
-  static constexpr size_t kSwitches = 12;
+  static constexpr size_t kMostSwitches = 12;
 
   // Only oneDNN's switch matters to an operator that is no product. GELU is one that obeys it.
   static Precision current(bool for_product);
@@ -16,7 +16,7 @@ class Precision {
   Precision impose() const;
 
  private:
-  std::array<int, kSwitches> values_{};
+  std::array<int, kMostSwitches> values_{};
   size_t count_ = 0;
 };
 

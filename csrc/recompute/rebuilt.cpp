@@ -1,12 +1,12 @@
 #include "rebuilt.h"
 
 #include <ATen/record_function.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <numeric>
 
 #include "../saved/direct.h"
+#include "../saved/streams.h"
 #include "policy.h"
 
 namespace safe_ops::recompute {
@@ -153,7 +153,7 @@ std::shared_ptr<Value> Rebuilt::add_consumer(std::shared_ptr<Rebuilt> rebuilt, c
 
 // Another stream computes its own, so that neither has to wait for the other.
 std::shared_ptr<saved::Watch> Rebuilt::cached() {
-  const auto stream = current_stream(tag_->layout.device());
+  const auto stream = saved::current_stream(tag_->layout.device());
   const std::lock_guard<std::mutex> lock(mutex_);
   return cached_on_ == stream ? cache_ : nullptr;
 }
@@ -162,7 +162,7 @@ void Rebuilt::set_cache(const Tensor& values) {
   if (values.defined() && cached()) return;
   auto watch =
       values.defined() ? saved::Watch::make_exact(values) : nullptr;  // what it replaces is freed after the lock
-  const auto stream = current_stream(tag_->layout.device());
+  const auto stream = saved::current_stream(tag_->layout.device());
   const std::lock_guard<std::mutex> lock(mutex_);
   cache_.swap(watch);
   cached_on_ = stream;
@@ -171,11 +171,9 @@ void Rebuilt::set_cache(const Tensor& values) {
 Tensor Rebuilt::compute(std::vector<Tensor>& inputs) {
   RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
   count(Event::Rebuilt);
-  if (const auto stream = current_stream(tag_->layout.device()); stream != tag_->stream) {
-    // The allocator would otherwise hand an ingredient's memory to its own stream while this one is still reading.
+  if (const auto stream = saved::current_stream(tag_->layout.device()); stream != tag_->stream) {
     for (const Tensor& input : inputs) {
-      if (input.device() != tag_->layout.device()) continue;
-      c10::impl::VirtualGuardImpl(input.device().type()).recordDataPtrOnStream(input.storage().data_ptr(), *stream);
+      if (input.device() == tag_->layout.device()) saved::note_use(input, *stream);
     }
   }
   Tensor values = tag_->recipe->run(inputs, tag_->layout);

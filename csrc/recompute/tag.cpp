@@ -1,7 +1,6 @@
 #include "tag.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
+#include "../saved/streams.h"
 #include "counts.h"
 
 namespace safe_ops::recompute {
@@ -15,7 +14,7 @@ constexpr int64_t kMostSteps = 48;
 Tag::Tag(const Tensor& tensor, uint32_t due_bumps)
     : seal(tensor, due_bumps),
       layout(Layout::like(tensor)),
-      stream(current_stream(tensor.device())),
+      stream(saved::current_stream(tensor.device())),
       geometry_(saved::Geometry::of(tensor)) {}
 
 std::shared_ptr<Tag> Tag::attach(const Tensor& tensor, std::shared_ptr<Recipe> recipe, uint32_t due_bumps) {
@@ -58,11 +57,6 @@ bool Tag::is_made_from(const Tensor& tensor) const {
 bool fills_storage(const Tensor& tensor) {
   return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
          tensor.nbytes() == tensor.storage().nbytes();
-}
-
-std::optional<c10::Stream> current_stream(c10::Device device) {
-  if (device.is_cpu()) return std::nullopt;
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 }  // namespace safe_ops::recompute

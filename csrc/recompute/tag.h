@@ -47,7 +47,4 @@ class Tag : public std::enable_shared_from_this<Tag> {
 // Whether a tensor covers its storage, and reads each element of it once.
 bool fills_storage(const Tensor& tensor);
 
-// The current stream, on a device that has streams.
-std::optional<c10::Stream> current_stream(c10::Device device);
-
 }  // namespace safe_ops::recompute

@@ -1,20 +1,18 @@
 #include "barrier.h"
 
-#include <c10/core/impl/COW.h>
 #include <pthread.h>
 
 #include <unordered_map>
 
-#include "../compat.h"
 #include "watch.h"
 
 namespace safe_ops::saved {
 namespace {
 
-using compat::Materializer;
+using compat::Callback;
 
 // These are never destroyed, because tensors are still being freed while the process exits.
-std::mutex& mutex = *new std::mutex;
+Mutex& mutex = *new Mutex;
 auto& barriers = *new std::unordered_map<c10::StorageImpl*, Barrier>;
 
 // A child process must not inherit the lock from a thread that does not exist there.
@@ -73,10 +71,23 @@ Barrier* Barrier::acquire(const at::Tensor& tensor) {
   return barrier;
 }
 
-void Barrier::release() {
-  if (--users_ > 0) return;
-  lower();
-  barriers.erase(&storage());
+// Older versions must not clear the callback of a storage that another thread is just freeing, and taking a reference
+// to prevent that may need the GIL.
+void Barrier::release(Lock& held) {
+  c10::Storage alive;
+  if (!Callback::kAlwaysCalls && users_ == 1 && installed_ && is_alive()) {
+    held.unlock();
+    alive = lock_storage();
+    held.lock();
+  }
+  if (--users_ == 0) {
+    if (Callback::kAlwaysCalls || alive) lower();
+    barriers.erase(&storage());
+  }
+  if (!alive) return;
+  held.unlock();
+  alive = {};
+  held.lock();
 }
 
 bool Barrier::is_unmoved() const {
@@ -84,39 +95,45 @@ bool Barrier::is_unmoved() const {
 }
 
 bool Barrier::is_up() const {
-  return installed_ && (pauses_ || Materializer::taken(storage())) && is_unmoved();
+  return installed_ && (pauses_ || callback_.is_set(storage())) && is_unmoved();
+}
+
+void Barrier::set_callback() {
+  callback_.set(storage(), &Watch::before_write, /*must_call=*/!armed.empty(), mutex.orphans);
 }
 
 bool Barrier::raise() {
   if (is_up()) return true;
   lower();
-  if (Materializer::taken(storage())) return false;
-  if (!pauses_) Materializer::set(storage(), &Watch::before_write);
+  if (!Callback::can_be_set(storage())) return false;
   if (storage().resizable()) storage().set_allocator(ResizeDetector::around(storage().allocator()));
+  if (!pauses_) set_callback();
   address_ = storage().data();
   size_ = storage().nbytes();
   installed_ = true;
   return true;
 }
 
+void Barrier::note_armed() {
+  if (!Callback::kAlwaysCalls && callback_.is_set(storage())) set_callback();
+}
+
 void Barrier::lower() {
-  // Copy-on-write uses the same callback, and may have taken it over.
-  if (installed_ && !pauses_ && !c10::impl::cow::is_cow_data_ptr(storage()._mutable_data_ptr_no_checks())) {
-    Materializer::clear(storage());
-  }
+  if (installed_ && !pauses_) callback_.clear(storage(), mutex.orphans);
   fall();
 }
 
 void Barrier::pause() {
-  if (pauses_++ == 0) Materializer::clear(storage());
+  if (pauses_++ == 0) callback_.clear(storage(), mutex.orphans);
 }
 
 void Barrier::resume() {
   if (--pauses_ > 0 || !installed_) return;
-  Materializer::taken(storage()) ? fall() : Materializer::set(storage(), &Watch::before_write);
+  Callback::can_be_set(storage()) ? set_callback() : fall();
 }
 
 void Barrier::fall() {
+  if (!Callback::kAlwaysCalls) callback_.clear(storage(), mutex.orphans);
   while (!armed.empty()) armed.back()->disarm(Watch::State::Lapsed);
   note.reset();
   ++falls_;

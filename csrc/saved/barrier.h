@@ -8,6 +8,8 @@
 #include <mutex>
 #include <vector>
 
+#include "../compat/callback.h"
+
 namespace safe_ops::saved {
 
 class Claim;
@@ -28,7 +30,22 @@ constexpr size_t kMostUnsettled = 1024;
 // One lock guards every barrier, and the state of every watch. Nothing may allocate or free a tensor or take the GIL
 // under it: a thread that holds the GIL may be waiting for it, and an allocator may want the GIL. So may a new
 // reference to a tensor.
-using Lock = std::unique_lock<std::mutex>;
+class Mutex {
+ public:
+  void lock() { mutex_.lock(); }
+
+  void unlock() {
+    const compat::Orphans freed_afterwards = std::move(orphans);
+    mutex_.unlock();
+  }
+
+  compat::Orphans orphans;
+
+ private:
+  std::mutex mutex_;
+};
+
+using Lock = std::unique_lock<Mutex>;
 Lock lock_barriers();
 
 inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
@@ -47,12 +64,12 @@ class Barrier {
  public:
   static Barrier* find(c10::StorageImpl* storage);
   static Barrier* acquire(const at::Tensor& tensor);
-  void release();
+  void release(Lock& held);  // it may let go of the lock for a moment
 
   // Whether no write can have passed unseen since the barrier was raised.
   bool is_up() const;
 
-  // False if the storage's callback is in use for something else, or this torch has none.
+  // False if the storage's callback is in use for something else, or this torch has none for its kind of memory.
   bool raise();
 
   // Removes the callback. Watches that are still armed lapse, and so does the note.
@@ -60,6 +77,9 @@ class Barrier {
 
   // The same, from inside the callback, which PyTorch removes itself.
   void fall();
+
+  // Call this when `armed` gains its first watch or loses its last.
+  void note_armed();
 
   // Takes the callback away for a while, during which the barrier still counts as up. See Reading.
   void pause();
@@ -90,7 +110,10 @@ class Barrier {
   friend class ResizeDetector;
   explicit Barrier(const at::Tensor& tensor) : storage_(tensor.storage().getWeakStorageImpl()) {}
 
+  void set_callback();
+
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  compat::Callback callback_;
   const void* address_ = nullptr;
   size_t size_ = 0;
   bool installed_ = false;  // the storage's callback is ours

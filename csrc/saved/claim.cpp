@@ -3,7 +3,7 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 #include "../launch/devices.h"
 #include "holders.h"
 #include "late_reads.h"
@@ -32,10 +32,10 @@ Claim::Claim(const at::Tensor& tensor)
 
 Claim::~Claim() {
   if (!barrier_) return;
-  const Lock held = lock_barriers();
+  Lock held = lock_barriers();
   (access_ ? barrier_->accessed : barrier_->claims).erase(place_);
   if (access_) count_accessed_claims(-1);
-  barrier_->release();
+  barrier_->release(held);
 }
 
 std::shared_ptr<Claim> Claim::on(const at::Tensor& tensor) {
@@ -117,16 +117,14 @@ void Claim::sweep() {
   }
 }
 
-void Claim::note_access(Barrier& barrier) {
+void Claim::note_access(Barrier& barrier, bool is_write) {
   for (auto next = barrier.claims.begin(); next != barrier.claims.end();) {
     Claim& claim = **next++;
     claim.access_ = present_access();
     claim.held_ = has_holders(barrier);
     barrier.accessed.splice(barrier.accessed.end(), barrier.claims, claim.place_);
     count_accessed_claims(+1);
-    // With no barrier, only a write that is sure to come is noted.
-    if (compat::Materializer::kAvailable && unsettled.size() < kMostUnsettled)
-      unsettled.push_back(claim.weak_from_this());
+    if (!is_write && unsettled.size() < kMostUnsettled) unsettled.push_back(claim.weak_from_this());
   }
 }
 

@@ -8,6 +8,7 @@
 #include "../launch/layout.h"
 #include "direct.h"
 #include "geometry.h"
+#include "streams.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -34,13 +35,6 @@ Tensor view_in(const Tensor& memory, const Tensor& original, c10::IntArrayRef st
   geometry.strides = c10::DimVector(strides);
   geometry.offset = first_byte / original.element_size();
   return geometry.in(memory);
-}
-
-std::shared_ptr<c10::Event> record_event(c10::Device device) {
-  if (device.is_cpu()) return nullptr;
-  auto event = std::make_shared<c10::Event>(device.type());
-  event->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  return event;
 }
 
 }  // namespace
@@ -90,16 +84,8 @@ std::vector<Copy> copy_views(c10::ArrayRef<Tensor> views) {
       }
     }
   }
-  const auto done = record_event(views[0].device());
-  for (Copy& copy : copies) copy.done = done;
+  for (Copy& copy : copies) copy.stream = current_stream(views[0].device());
   return copies;
-}
-
-void wait_for(const c10::Event& done, const Tensor& values) {
-  const c10::impl::VirtualGuardImpl device(values.device().type());
-  const c10::Stream stream = device.getStream(values.device());
-  done.block(stream);
-  device.recordDataPtrOnStream(values.storage().data_ptr(), stream);
 }
 
 int64_t bytes_copied() {

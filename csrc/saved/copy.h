@@ -2,9 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Event.h>
 
-#include <memory>
 #include <vector>
 
 namespace safe_ops::saved {
@@ -22,15 +20,12 @@ struct Extent {
 
 struct Copy {
   Tensor values;
-  std::shared_ptr<c10::Event> done;  // on a device with streams
+  std::optional<c10::Stream> stream;  // the writer's, on which it was queued
 };
 
 // A copy of each view. They must share one storage, and none may be empty. Views that overlap keep their strides and
 // share their bytes. Views that are mostly gaps, such as a column, are copied on their own.
 std::vector<Copy> copy_views(c10::ArrayRef<Tensor> views);
-
-// Makes the current stream wait for a copy, which was queued on the writer's stream.
-void wait_for(const c10::Event& done, const Tensor& values);
 
 // How many bytes have been copied in this process.
 int64_t bytes_copied();

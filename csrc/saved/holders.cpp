@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 #include "copy.h"
 
 namespace safe_ops::saved {
@@ -17,7 +17,7 @@ auto& with_holders = *new std::vector<Barrier*>;
 std::atomic<bool> ever_held{false};
 
 // It runs whenever the number of holders added has doubled, and moves the dead ones to `dropped`.
-void sweep(std::vector<Holder>& dropped) {
+void sweep(std::vector<Holder>& dropped, Lock& held) {
   static size_t added = 0, next_sweep = kFirstSweep;
   if (++added < next_sweep) return;
   added = 0;
@@ -26,7 +26,7 @@ void sweep(std::vector<Holder>& dropped) {
       (holder.tensor.expired() ? dropped : barrier->holders).push_back(std::move(holder));
     }
     added += barrier->holders.size();
-    barrier->holders.empty() ? barrier->release() : with_holders.push_back(barrier);
+    barrier->holders.empty() ? barrier->release(held) : with_holders.push_back(barrier);
   }
   next_sweep = std::max(kFirstSweep, 2 * added);
 }
@@ -48,8 +48,8 @@ bool is_exported(const std::vector<Tensor>& aliases) {
 
 void add_holder(const Tensor& tensor, bool detached) {
   std::vector<Holder> dropped;  // freed after the lock
-  const Lock held = lock_barriers();
-  sweep(dropped);
+  Lock held = lock_barriers();
+  sweep(dropped, held);
   Barrier* barrier = Barrier::find(storage_of(tensor));
   if (!barrier || barrier->holders.empty()) with_holders.push_back(barrier = Barrier::acquire(tensor));
   barrier->holders.push_back({WeakTensor(tensor.getIntrusivePtr()), detached, at::sequence_number::peek()});

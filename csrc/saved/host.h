@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "../compat.h"
+#include "../compat/autograd.h"
 
 namespace safe_ops::saved {
 

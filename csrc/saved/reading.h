@@ -19,9 +19,9 @@ class Reading {
 
   ~Reading() {
     for (Barrier* barrier : paused_) {
-      const Lock held = lock_barriers();
+      Lock held = lock_barriers();
       barrier->resume();
-      barrier->release();
+      barrier->release(held);
     }
   }
 

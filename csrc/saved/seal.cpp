@@ -11,8 +11,8 @@ Seal::Seal(const at::Tensor& tensor, uint32_t due_bumps)
 }
 
 Seal::~Seal() {
-  const Lock held = lock_barriers();
-  barrier_->release();
+  Lock held = lock_barriers();
+  barrier_->release(held);
 }
 
 void Seal::leave_note(std::weak_ptr<void> note) {
@@ -52,9 +52,9 @@ Pin::Pin(const at::Tensor& tensor) : storage_(tensor.storage()) {
 }
 
 Pin::~Pin() {
-  const Lock held = lock_barriers();
+  Lock held = lock_barriers();
   --barrier_->watches;
-  barrier_->release();
+  barrier_->release(held);
 }
 
 }  // namespace safe_ops::saved

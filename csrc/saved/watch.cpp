@@ -5,6 +5,7 @@
 #include "../launch/devices.h"
 #include "claim.h"
 #include "host.h"
+#include "streams.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -33,11 +34,11 @@ Watch::Watch(const Tensor& tensor)
 
 Watch::~Watch() {
   if (!barrier_) return;
-  const Lock held = lock_barriers();
+  Lock held = lock_barriers();
   if (!parameter_) watched_bytes -= extent_.end - extent_.begin;
   disarm(State::Lapsed);
   --barrier_->watches;
-  barrier_->release();
+  barrier_->release(held);
 }
 
 std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
@@ -72,7 +73,7 @@ std::shared_ptr<Watch> Watch::make_unsaved(const Tensor& alias, WeakTensor root,
 
 std::shared_ptr<Watch> Watch::on_copy(const Copy& copy) {
   auto watch = std::make_shared<Watch>(copy.values);
-  watch->filled_ = copy.done;
+  watch->filled_on_ = copy.stream;
   watch->start();
   return watch;
 }
@@ -108,6 +109,7 @@ bool Watch::arm() {
   if (!barrier_->raise()) return false;
   slot_ = barrier_->armed.size();
   barrier_->armed.push_back(this);
+  if (slot_ == 0) barrier_->note_armed();
   state_ = State::Armed;
   ++times_armed_;
   return true;
@@ -119,6 +121,7 @@ void Watch::disarm(State next) {
   armed[slot_] = armed.back();
   armed[slot_]->slot_ = slot_;
   armed.pop_back();
+  if (armed.empty()) barrier_->note_armed();
   state_ = next;
 }
 
@@ -133,7 +136,7 @@ void Watch::before_write(c10::StorageImpl* storage) {
     Lock held = lock_barriers();
     Barrier* barrier = Barrier::find(storage);
     if (!barrier) return;
-    Claim::note_access(*barrier);
+    Claim::note_access(*barrier, /*is_write=*/false);
     for (Watch* watch : barrier->armed) {
       if (!keeps_values || !barrier->is_unmoved() || watch->overwritten()) continue;
       if (auto alive = watch->weak_from_this().lock()) {
@@ -225,7 +228,7 @@ Tensor Watch::read(bool exact) {
   if (copy && (exact || changed || freed || rebound.defined())) {
     Tensor values = copy->get();
     // Where the copy cannot be watched in turn, a checkpoint's replay must not get to overwrite it.
-    return compat::Materializer::kAvailable || exact ? values : values.clone();
+    return copy->times_armed_ > 0 || exact ? values : values.clone();
   }
   TORCH_CHECK(!freed, "safe_ops: the storage of a tensor needed for gradient computation has been freed or shrunk (",
               live_.toString(), " ", live_.sizes(), ").");
@@ -238,7 +241,7 @@ Tensor Watch::read(bool exact) {
                   : "It was written through a pointer taken before it was saved, or its storage was resized or "
                     "replaced, or the operation wrote nothing.",
               " Clone it before the write.");
-  if (filled_) wait_for(*filled_, live_);
+  if (filled_on_) wait_for(*filled_on_, live_);
   return live_;
 }
 
@@ -274,6 +277,16 @@ void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after) {
     // Tensors that share a storage need not share a version counter.
     if (watch->version_ == before && watch->live_._version() == after) watch->version_ = after;
   }
+}
+
+void expect_write(const Tensor& tensor) {
+  const size_t earlier = unconfirmed.size();
+  give_up_barrier(tensor);
+  const auto is_exact = [](const std::weak_ptr<Watch>& copied) {
+    const auto watch = copied.lock();
+    return watch && watch->exact_;
+  };
+  unconfirmed.erase(std::remove_if(unconfirmed.begin() + earlier, unconfirmed.end(), is_exact), unconfirmed.end());
 }
 
 void give_up_barrier(const Tensor& tensor) {

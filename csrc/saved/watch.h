@@ -54,6 +54,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
 
  private:
   friend class Barrier;
+  friend void expect_write(const Tensor&);
   friend void note_no_write(c10::StorageImpl*, uint32_t, uint32_t);
 
   // Joins the storage's barrier, and says whether the watch is armed.
@@ -84,7 +85,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   int64_t needless_copies_ = 0;  // since it was last saved
   std::shared_ptr<Watch> copy_;  // while Copied; watched in turn, because backward may hand it to code that writes
   std::string place_;            // while Copied, where a parameter was written
-  std::shared_ptr<c10::Event> filled_;  // in a watch on a copy, see Copy::done
+  std::optional<c10::Stream> filled_on_;  // in a watch on a copy
 };
 
 // A tensor with the same storage, geometry and version counter, and no history.
@@ -104,6 +105,9 @@ int64_t bytes_watched();
 
 // Tells a storage's watches that the step from version `before` to `after` wrote no data.
 void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after);
+
+// Announces a write that another stream or thread will make at some later time. Until then a copy would look needless.
+void expect_write(const Tensor& tensor);
 
 // Makes a storage's watches copy now, and frees its callback for another use.
 void give_up_barrier(const Tensor& tensor);

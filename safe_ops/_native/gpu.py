@@ -1,16 +1,14 @@
 """Gives each GPU the CUDA kernels on its first use, once they have passed a short check on it."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 
 from . import build, loader
-from .build import BuildError, cache, cuda
+from .build import BuildError, cuda
 
 # Runs the ops on a device, and describes the first wrong result, if there is one.
 SelfCheck = Callable[[torch.device], str | None]
@@ -63,12 +61,6 @@ def prepare_unchecked(device: torch.device) -> None:
         prepare(device, lambda device: None)  # which fails in the same way, and gives the warning
 
 
-def libraries() -> list[Path]:
-    """Every CUDA library that has been built: by the install, and since."""
-    cached = cache.root().glob(f"cuda-{cuda.source_key()}-*/{cuda.PATTERN}")
-    return [*sorted(build.PACKAGE.glob(cuda.PATTERN)), *sorted(cached)]
-
-
 def _set_backend(device: torch.device, address: int) -> None:
     assert loader.extension
     loader.extension.set_backend(device, address)
@@ -79,28 +71,20 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _library(capability: tuple[int, int]) -> Path:
-    for library in libraries():
-        if cuda.runs_on(library, capability):
-            return library
-    cuda.find_nvcc()
-    name = "sm_{}{}".format(*capability)
-    target = cache.root() / f"cuda-{cuda.source_key()}-{name}" / cuda.file_name([name])
-    message = f"compiling the CUDA kernels for {name}. This takes up to a minute, once."
-    cache.build_once(target, lambda product: (cuda.command([name], product), None), message)
-    return target
-
-
 def _backend(device: torch.device) -> int:
-    if not torch.version.cuda:
-        raise BuildError("they need an NVIDIA GPU, and this torch is built for another kind.")
-    library = _library(torch.cuda.get_device_capability(device))
+    assert loader.extension
+    architecture = cuda.architecture_for(torch.cuda.get_device_capability(device))
     try:
-        entry = ctypes.CDLL(str(library)).safe_ops_backend
-    except OSError as error:
-        raise BuildError(f"the library does not load ({error}). Delete {library} to compile it again.") from error
-    entry.restype = ctypes.c_void_p
-    return entry()
+        return loader.extension.cuda_backend("libcuda.so.1", device.index, lambda name: _kernel(name, architecture))
+    except RuntimeError as error:
+        raise BuildError(f"{error}.") from error
+
+
+def _kernel(name: str, architecture: str) -> bytes:
+    try:
+        return cuda.kernel(name, architecture)
+    except BuildError as error:
+        raise RuntimeError(f"safe_ops: could not compile the CUDA kernel '{name}': {error}") from error
 
 
 def _install(device: torch.device, self_check: SelfCheck) -> str | None:

@@ -112,6 +112,9 @@ class Extension(Native, Protocol):
     def activations(self) -> dict[str, int]:
         """The C++ table: each kind, with its number of parameters."""
 
+    def cuda_backend(self, driver: str, device: int, kernel: Callable[[str], bytes], /) -> int:
+        """The address of a new back end, which launches through the library `driver` what `kernel` gives for a name."""
+
     def set_backend(self, device: torch.device, address: int, /) -> None:
         """An address of 0 leaves the device with no kernels."""
 

@@ -1,7 +1,8 @@
 """Compares each op, forward and backward, with a reference in float64 on the CPU. It leaves the RNG alone."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,9 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # One activation for each way through the kernels: a mask with a parameter, and no mask.
 _SLOPED = next(row.function for row in _activations.TABLE if row.masked and row.parameters)
 _SMOOTH = next(row.function for row in _activations.TABLE if not row.masked)
-# Odd sizes leave a tail, and these are large enough for a channel to be summed in several parts.
-_SHAPES = {"NCHW": (5, 3, 47, 45), "channels_last": (5, 11, 23, 21), "NC": (301, 37)}
+# These are large enough for a channel to be summed in several parts. The first two reach the specialised CUDA kernels,
+# and the odd sizes of the last leave a tail.
+_SHAPES = {"NCHW": (8, 3, 47, 45), "channels_last": (7, 12, 23, 21), "NC": (301, 37)}
 
 
 class Result(NamedTuple):
@@ -83,7 +85,8 @@ class _Trial:
     def error(self, pairs: list[tuple[Tensor, Tensor]], before: Tensor, activation: str | None) -> float:
         """Over `pairs`, of which the first is the output, and the gradients. `before` is the activation's input."""
         output, expected = pairs[0]
-        eps, dy = torch.finfo(self.dtype).eps, (self._random(output.shape) + 0.5).to(self.dtype)
+        eps = torch.finfo(self.dtype).eps
+        dy = torch.empty_like(output, device="cpu").copy_(self._random(output.shape) + 0.5)
         kinks = _activations.BY_FUNCTION[activation].kinks if activation else ()
         for kink in kinks:  # rounding decides which side a value next to it is on
             dy[(before - kink).abs() < 32 * eps] = 0
@@ -167,23 +170,23 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
     return cases | {"overwritten input and output": _overwritten, "patch()": _recomputed}
 
 
-def _run(device: torch.device, cases: dict[str, Callable[[_Trial], float]]) -> Iterator[Result]:
-    for name, case in cases.items():
-        for dtype in DTYPES:
-            try:
-                yield Result(name, dtype, case(_Trial(device, dtype)))
-            except RuntimeError as error:
-                yield Result(name, dtype, float("nan"), str(error).partition("\n")[0])
+def _run(device: torch.device, trials: Iterable[tuple[str, torch.dtype]]) -> Iterator[Result]:
+    cases = _cases()
+    for name, dtype in trials:
+        try:
+            yield Result(name, dtype, cases[name](_Trial(device, dtype)))
+        except RuntimeError as error:
+            yield Result(name, dtype, float("nan"), str(error).partition("\n")[0])
 
 
 def full(device: torch.device) -> Iterator[Result]:
-    return _run(device, _cases())
+    return _run(device, itertools.product(_cases(), DTYPES))
 
 
 def quick(device: torch.device) -> Iterator[Result]:
-    """Few enough cases for a fraction of a second, which still launch each kind of CUDA kernel in each dtype."""
-    names = [f"{_SLOPED}, in place", "batch_norm+add+relu, NCHW", f"batch_norm+{_SMOOTH}, channels_last"]
-    return _run(device, {name: _cases()[name] for name in names})
+    """One case for each dtype, since each CUDA kernel that it launches has to be compiled. They launch every kind."""
+    names = ["batch_norm+add+relu, NCHW", _SLOPED, f"batch_norm+{_SMOOTH}, channels_last", "batch_norm, NC"]
+    return _run(device, zip(names, DTYPES, strict=True))
 
 
 def first_failure(device: torch.device) -> str | None:

@@ -1,82 +1,101 @@
-"""Building the CUDA library and a GPU's first use. The CPU, running the emulated kernels, stands in for the GPU."""
+"""Compiling and caching the CUDA kernels, and a GPU's first use. The CPU, interpreting them, stands in for the GPU."""
 
-import shutil
 import threading
 import warnings
-from pathlib import Path
 
 import pytest
+import standin
 import torch
-from emulation import build as emulation
 from support import CPU, growth, leaf, native
 
 import safe_ops
 from safe_ops import functional as F
-from safe_ops._native import build, gpu
-from safe_ops._native.build import BuildError, cuda
+from safe_ops._native import gpu
+from safe_ops._native.build import BuildError, cuda, nvrtc
 from safe_ops._tools import check, cli
 
-
-@pytest.mark.parametrize(
-    ("built", "runs", "does_not"),
-    [
-        (["sm_80"], [(8, 0), (8, 9)], [(7, 5), (9, 0)]),
-        (["sm_86", "sm_120"], [(8, 6), (12, 1)], [(8, 0), (10, 0)]),
-        (["compute_90", "sm_90"], [(9, 0), (12, 0)], [(8, 9)]),
-        (["compute_100a", "sm_100a"], [(10, 0)], [(10, 3), (12, 0)]),
-    ],
-)
-def test_which_gpus_a_library_runs_on(built, runs, does_not):
-    library = Path(cuda.file_name(built))
-    assert cuda.architectures_of(library) == built
-    assert [each for each in runs + does_not if cuda.runs_on(library, each)] == runs
+RELU = "safe_ops_ForwardSweep_Float32_4_Relu"
+needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
 
 
-def test_architectures_come_from_the_variable_and_otherwise_wait_for_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_a_gpu_gets_machine_code_if_nvrtc_knows_it_and_otherwise_ptx(monkeypatch):
+    monkeypatch.setattr(nvrtc, "architectures", lambda: [75, 80, 86, 90])
+    monkeypatch.setattr(nvrtc, "version", lambda: "13.0")
+    monkeypatch.delenv("CUDA_FORCE_PTX_JIT", raising=False)
+    assert [cuda.architecture_for(each) for each in [(8, 6), (8, 8), (12, 0)]] == ["sm_86", "compute_86", "compute_90"]
+    with pytest.raises(BuildError, match="cannot compile for sm_70"):
+        cuda.architecture_for((7, 0))
+    monkeypatch.setenv("CUDA_FORCE_PTX_JIT", "1")
+    assert cuda.architecture_for((8, 6)) == "compute_86"
+
+
+@needs_nvrtc
+def test_an_install_builds_for_the_gpus_in_the_variable(monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0 9.0+PTX")
-    assert cuda.wanted_architectures() == ["compute_90", "sm_80", "sm_90"]
+    assert cuda.wanted_architectures() == ["sm_80", "sm_90"]
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     assert cuda.wanted_architectures() == []
 
 
-def test_a_library_is_compiled_only_for_a_gpu_that_has_none(tmp_path, monkeypatch, caplog):
-    nvcc = tmp_path / "bin" / "nvcc"
-    nvcc.parent.mkdir()
-    nvcc.write_text('#!/bin/sh\nfor last; do :; done\necho "$@" > "$last"\n')
-    nvcc.chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """Starts from an empty package and cache, and lists what is compiled."""
     monkeypatch.setenv("SAFE_OPS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(build, "PACKAGE", tmp_path)
-    bundled = tmp_path / cuda.file_name(["sm_80"])
-    bundled.touch()
-    assert gpu._library((8, 6)) == bundled
-    assert gpu._library((9, 0)) == gpu._library((9, 0))
-    assert "-gencode=arch=compute_90,code=sm_90" in gpu._library((9, 0)).read_text()
-    assert len(caplog.messages) == 1
+    monkeypatch.setattr(cuda, "PACKAGE", tmp_path / "package")
+    compiled, compile_kernel = [], cuda.compile_kernel
+    monkeypatch.setattr(cuda, "compile_kernel", lambda *what: compiled.append(what) or compile_kernel(*what))
+    return compiled
 
 
-def test_no_toolkit(monkeypatch):
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    with pytest.raises(BuildError, match="put `nvcc` on PATH or set CUDA_HOME"):
-        cuda.find_nvcc()
+@needs_nvrtc
+def test_a_kernel_is_compiled_once_for_each_architecture_and_compiler(compilations, monkeypatch):
+    images = [cuda.kernel(RELU, architecture) for architecture in ("sm_80", "sm_90", "sm_80")]
+    assert images[0] == images[2] != images[1] and len(compilations) == 2
+    monkeypatch.setattr(nvrtc, "version", lambda: "99.0")
+    cuda.kernel(RELU, "sm_80")
+    assert len(compilations) == 3
+
+
+@needs_nvrtc
+def test_prebuilt_kernels_are_used(compilations, monkeypatch):
+    monkeypatch.setattr(cuda, "common_kernels", lambda: [RELU])
+    cuda.prebuild(cuda.PACKAGE, ["sm_80"])
+    assert cuda.kernel(RELU, "sm_80").startswith(b"\x7fELF") and compilations == [(RELU, "sm_80")]
+    assert [folder.parents[1] for folder in cuda.built_folders()] == [cuda.PACKAGE]
+
+
+@needs_nvrtc
+def test_a_cache_that_cannot_be_written_is_done_without(compilations, tmp_path):
+    (tmp_path / "cache").touch()
+    assert cuda.kernel(RELU, "sm_80") == cuda.kernel(RELU, "sm_80") and len(compilations) == 2
+
+
+@needs_nvrtc
+def test_a_failure_to_compile_gives_the_compilers_words(compilations):
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile the CUDA kernel.*NoSuchTrait"):
+        gpu._kernel(f"{RELU}_NoSuchTrait", "sm_80")
+
+
+def test_a_driver_that_is_missing_or_too_old_is_named():
+    for library, words in [("libno-such-driver.so", "does not load"), ("libm.so.6", "must support CUDA 12")]:
+        with pytest.raises(RuntimeError, match=words):
+            native.cuda_backend(library, 0, bytes)
 
 
 @pytest.fixture
 def emulator(monkeypatch):
     """Leaves the CPU as a GPU is before its first use."""
-    emulator = emulation.load("shuffled")
+    backend = standin.backend()
     monkeypatch.setenv("SAFE_OPS_NATIVE", "auto")
     monkeypatch.setattr(gpu, "_problems", {})
     monkeypatch.setattr(gpu, "_is_capturing", lambda device: False)
-    monkeypatch.setattr(gpu, "_backend", lambda device: emulator.safe_ops_backend())
+    monkeypatch.setattr(gpu, "_backend", lambda device: backend)
     native.set_backend(CPU, 0)
     native.on_first_use("cpu", lambda device: gpu.prepare(device, check.first_failure))
-    yield emulator
+    with standin.set_to(most_blocks=0):
+        yield standin.controls()
     native.on_first_use("cpu", lambda device: True)
     native.set_backend(CPU, next(iter(native.cpu_backends().values())))
-    emulator.safe_ops_emulation_set_block_limit(0)
 
 
 def assert_free_of_conflicts():
@@ -87,8 +106,8 @@ def assert_free_of_conflicts():
 
 def test_the_first_use_checks_once_and_leaves_the_rng_alone(emulator):
     x, state = leaf(9), torch.get_rng_state()
-    for least, most in [(20, 200), (1, 1)]:
-        with growth(emulator.safe_ops_emulation_launches) as launches:
+    for least, most in [(15, 30), (1, 1)]:
+        with growth(standin.launches) as launches:
             assert F.relu(x).grad_fn.name().startswith("Safe")
         assert least <= launches() <= most
     assert torch.equal(state, torch.get_rng_state())
@@ -119,7 +138,7 @@ def test_the_check_is_apart_from_the_callers_state(emulator, context):
 
 
 def test_other_threads_wait_for_the_verdict(emulator):
-    emulator.safe_ops_emulation_set_block_limit(1)
+    emulator.most_blocks = 1
     x, results = torch.randn(100_000), []
     threads = [threading.Thread(target=lambda: results.append(F.relu(x))) for _ in range(3)]
     with pytest.warns(RuntimeWarning, match="self-check"):
@@ -131,22 +150,22 @@ def test_other_threads_wait_for_the_verdict(emulator):
 
 
 def test_nothing_is_checked_during_graph_capture(emulator, monkeypatch):
-    with monkeypatch.context() as capture, growth(emulator.safe_ops_emulation_launches) as launches:
+    with monkeypatch.context() as capture, growth(standin.launches) as launches:
         capture.setattr(gpu, "_is_capturing", lambda device: True)
         assert_free_of_conflicts()
         assert launches() == 0
     assert F.relu(leaf(9)).grad_fn.name().startswith("Safe")
 
 
-def no_toolkit(device):
-    raise BuildError("no CUDA toolkit was found.")
+def no_compiler(device):
+    raise BuildError("NVRTC does not load.")
 
 
-@pytest.mark.parametrize("cause", ["failed their self-check", "no CUDA toolkit"])
+@pytest.mark.parametrize("cause", ["failed their self-check", "NVRTC does not load"])
 def test_the_fallback_takes_over_with_one_warning(emulator, monkeypatch, cause):
-    emulator.safe_ops_emulation_set_block_limit(1)  # the kernels now leave most of a tensor unwritten
-    if cause == "no CUDA toolkit":
-        monkeypatch.setattr(gpu, "_backend", no_toolkit)
+    emulator.most_blocks = 1  # the kernels now leave most of a tensor unwritten
+    if cause == "NVRTC does not load":
+        monkeypatch.setattr(gpu, "_backend", no_compiler)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_free_of_conflicts()
@@ -156,10 +175,10 @@ def test_the_fallback_takes_over_with_one_warning(emulator, monkeypatch, cause):
 
 
 def test_the_fallback_can_be_made_an_error(emulator, monkeypatch):
-    monkeypatch.setattr(gpu, "_backend", no_toolkit)
+    monkeypatch.setattr(gpu, "_backend", no_compiler)
     monkeypatch.setenv("SAFE_OPS_NATIVE", "required")
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="forbids the fallback: no CUDA toolkit"):
+        with pytest.raises(RuntimeError, match="forbids the fallback: NVRTC does not load"):
             F.relu(torch.ones(3))
 
 
@@ -170,7 +189,7 @@ def test_the_check_command_passes(device, capsys):
 
 def test_the_check_command_reports_wrong_kernels(emulator, capsys):
     F.relu(torch.ones(3))
-    emulator.safe_ops_emulation_set_block_limit(1)
+    emulator.most_blocks = 1
     assert cli.main(["check"]) == 1
     assert "FAIL" in capsys.readouterr().out
 
@@ -180,8 +199,11 @@ def test_the_check_notices_a_small_error_in_a_gradient(monkeypatch):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, dy: dy * (1 + 64 * torch.finfo(dy.dtype).eps))
 
-    monkeypatch.setattr(F, "leaky_relu", lambda x, inplace: torch.nn.functional.leaky_relu(Skewed.apply(x)))
-    assert [result.dtype for result in check.quick(CPU) if not result.passed] == list(check.DTYPES)
+    monkeypatch.setattr(F, "leaky_relu", lambda x, inplace=False: torch.nn.functional.leaky_relu(Skewed.apply(x)))
+    assert [result.dtype for result in check.full(CPU) if result.case == "leaky_relu" and not result.passed] == list(
+        check.DTYPES
+    )
+    assert "leaky_relu" in check.first_failure(CPU)
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "meta", "gpu"])

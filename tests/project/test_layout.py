@@ -28,7 +28,7 @@ PYTHON_LAYERS = [
     ),
     *("_forward", "_explain", "_tools", "__init__", "__main__"),
 ]
-CPP_LAYERS = ["math", "cpu", "cuda", "launch", "saved", "recompute", "autograd", "ops", "intercept", "python"]
+CPP_LAYERS = ["math", "cpu", "cuda", "compat", "launch", "saved", "recompute", "autograd", "ops", "intercept", "python"]
 
 
 def imported_files(path):

@@ -29,7 +29,7 @@ def check_round_trip(call, level, **options):
             rebuilt, rebuilds = consume(y)()
         assert rebuilds > 0 and events()["verified"] > 0
         assert_same(rebuilt, y.detach())
-        assert rebuilt.stride() == y.stride() and rebuilt.const_data_ptr() != y.const_data_ptr()
+        assert rebuilt.stride() == y.stride() and rebuilt.untyped_storage() is not y.untyped_storage()
         if y.requires_grad:
             y.sum().backward()
         assert copied() == 0

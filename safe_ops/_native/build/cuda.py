@@ -1,75 +1,126 @@
-"""The CUDA library. It includes no PyTorch header, so it is tied to GPU architectures and not to a torch.
+"""The CUDA kernels. Each is compiled when it is first used, and includes no header of PyTorch's or of CUDA's.
 
-An architecture is written as nvcc writes it: "sm_90" is machine code, and "compute_90" is PTX for later GPUs.
+An architecture is written as NVIDIA writes it: "sm_90" is machine code, and "compute_90" is PTX for that GPU and later.
 """
 
+import contextlib
+import functools
+import itertools
 import os
 import re
-import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from . import CSRC, BuildError, digest
+from . import CSRC, PACKAGE, BuildError, cache, digest, nvrtc
 
-PATTERN = "_cuda.*.so"
+ENTRY = CSRC / "cuda" / "kernels" / "entry.cu"
+PREBUILT = "_kernels"  # the folder in the package
 FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "-fmad=false",  # a rebuilt tensor must have the bits of the first one
-    "-shared",
-    "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off",
+    "--std=c++17",
+    "--fmad=false",  # a rebuilt tensor must have the bits of the first one
+    "--device-as-default-execution-space",
+    "--minimal",  # leaves out textures and the device's runtime, which take longer to parse than all the rest
 ]
 
 
+@functools.cache
 def source_key() -> str:
-    return digest([CSRC / "backend.h", *CSRC.glob("math/*.h"), *CSRC.glob("cuda/*.*")], *FLAGS)
+    files = [CSRC / "backend.h", CSRC / "cuda" / "arguments.h", *CSRC.glob("math/*.h"), *ENTRY.parent.iterdir()]
+    return digest(files, *FLAGS)
 
 
-def file_name(architectures: Sequence[str]) -> str:
-    return ".".join(["_cuda", source_key(), *architectures, "so"])
+def folder_name(architecture: str) -> str:
+    return f"cuda-{source_key()}-nvrtc-{nvrtc.version()}-{architecture}"
 
 
-def architectures_of(library: Path) -> list[str]:
-    return library.name.split(".")[2:-1]
+def architecture_for(capability: tuple[int, int]) -> str:
+    """Machine code if NVRTC knows the GPU. Otherwise PTX, which the driver translates."""
+    number = 10 * capability[0] + capability[1]
+    usable = [each for each in nvrtc.architectures() if each <= number]
+    if not usable:
+        raise BuildError(f"NVRTC {nvrtc.version()} cannot compile for sm_{number}. Install a torch with an older CUDA.")
+    exact = usable[-1] == number and os.environ.get("CUDA_FORCE_PTX_JIT") != "1"
+    return f"{'sm' if exact else 'compute'}_{usable[-1]}"
 
 
-def runs_on(library: Path, capability: tuple[int, int]) -> bool:
-    for kind, major, minor, suffix in re.findall(r"\.(sm|compute)_(\d+)(\d)([af]?)(?=\.)", library.name):
-        built = (int(major), int(minor))
-        later_ones_too = suffix != "a" and (built[0] == capability[0] or (kind == "compute" and not suffix))
-        if built == capability or (built < capability and later_ones_too):
-            return True
-    return False
+def compile_kernel(name: str, architecture: str, *options: str) -> nvrtc.Output:
+    """csrc/cuda/gpu.cpp makes the names."""
+    kernel, dtype, lanes, *traits = name.removeprefix("safe_ops_").split("_")
+    macros = {"NAME": name, "KERNEL": kernel, "DTYPE": dtype, "LANES": lanes}
+    macros["WITH_TRAITS"] = "".join(f".with(Trait::{trait})" for trait in traits)
+    definitions = [f"-DSAFE_OPS_{macro}={value}" for macro, value in macros.items()]
+    return nvrtc.compile_file(ENTRY, architecture, [*FLAGS, *definitions, *options])
+
+
+def _write(target: Path, image: bytes) -> None:
+    """The file appears whole or not at all. Ranks that race write the same bytes, so there is no lock."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=target.parent) as scratch:
+        Path(scratch, target.name).write_bytes(image)
+        os.replace(Path(scratch, target.name), target)
+
+
+def kernel(name: str, architecture: str) -> bytes:
+    """From the package, from the cache, or else compiled now."""
+    cached = cache.root() / folder_name(architecture) / name
+    for path in (PACKAGE / PREBUILT / folder_name(architecture) / name, cached):
+        with contextlib.suppress(OSError):
+            if image := path.read_bytes():
+                return image
+    image = compile_kernel(name, architecture).image
+    with contextlib.suppress(OSError):  # then the next process compiles it again
+        _write(cached, image)
+    return image
+
+
+def built_folders() -> list[Path]:
+    """Where kernels have been kept: by the install, and since."""
+    return [path for root in (PACKAGE / PREBUILT, cache.root()) for path in sorted(root.glob(folder_name("*")))]
 
 
 def wanted_architectures() -> list[str]:
-    """Those of TORCH_CUDA_ARCH_LIST, or else of the visible GPUs. There may be none."""
-    if not torch.version.cuda or not (os.environ.get("TORCH_CUDA_ARCH_LIST") or torch.cuda.is_available()):
+    """Those that an install compiles for: the GPUs of TORCH_CUDA_ARCH_LIST. There may be none."""
+    if not torch.version.cuda or not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         return []
     from torch.utils.cpp_extension import _get_cuda_arch_flags  # it imports setuptools, which is slow
 
-    return sorted({flag.rpartition("code=")[2] for flag in _get_cuda_arch_flags()})
+    found = re.findall(r"code=\w+_(\d+)(\d)", " ".join(_get_cuda_arch_flags()))
+    return sorted({architecture_for((int(major), int(minor))) for major, minor in found})
 
 
-def find_nvcc() -> str:
-    """nvcc does the linking too and knows its own toolkit, so it may be a wrapper script."""
-    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
-    for candidate in [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]:
-        if found := shutil.which(candidate):
-            return found
-    raise BuildError(
-        f"no CUDA toolkit was found. Install one (torch uses {torch.version.cuda}), "
-        "and put `nvcc` on PATH or set CUDA_HOME."
-    )
+def common_kernels() -> Iterator[str]:
+    """Those with which a residual network of BatchNorm and ReLU trains, at an ordinary batch size."""
+    gates = ["Relu_{}_Normalizes_ReadsInput", "Relu_{}_Normalizes_Masks_ReadsInput", "None_{}_Normalizes_ReadsInput"]
+    sweeps = {
+        "ForwardSweep": ["None_{}_Normalizes", "Relu_{}_Normalizes", "Relu_{}_Normalizes_Adds_Masks"],
+        "BackwardSweep": [f"{gate}_Trains_WritesInput" for gate in gates],
+    }
+    sweeps["ForwardSweep"] += ["Relu_{}_Chain_Normalizes_Adds", "None_Relu_{}_Chain_Normalizes_Adds"]
+    sweeps["BackwardSweep"] += [f"{gates[1]}_Trains_WritesInput_WritesResidual"]
+    for dtype, widest in (("Float32", 4), ("BFloat16", 8), ("Float16", 8)):
+        names = [f"Finish{what}_{dtype}_{widest}" for what in ("Statistics", "Gradients")]
+        names += [f"ForwardSweep_{dtype}_{widest}_{traits}" for traits in ("None_Adds", "Relu", "Relu_Masks")]
+        for lanes, layout in dict.fromkeys([(widest, "Planes"), (4, "Planes"), (4, ""), (4, "Columns")]):
+            sums = "Column" if layout == "Columns" else "Plane"
+            names.append(f"{sums}Statistics_{dtype}_{lanes}_{layout}")
+            names += [f"{sums}Gradients_{dtype}_{lanes}_{gate.format(layout)}" for gate in gates]
+            for sweep, choices in sweeps.items():
+                names += [f"{sweep}_{dtype}_{lanes}_{each.format(f'{layout}_SameChannels')}" for each in choices]
+        yield from ("_".join(["safe_ops", *filter(None, name.split("_"))]) for name in names)
 
 
-def command(architectures: Sequence[str], target: Path) -> list[str]:
-    return [
-        find_nvcc(),
-        *FLAGS,
-        *(f"-gencode=arch={name.replace('sm_', 'compute_')},code={name}" for name in architectures),
-        f"-Xlinker=--version-script={CSRC / 'cuda' / 'exports.map'}",
-        *[str(CSRC / "cuda" / "backend.cu"), "-o", str(target)],
-    ]
+def prebuild(package: Path, architectures: Sequence[str]) -> None:
+    """Compiles the common kernels into a copy of the package."""
+
+    def build(name: str, architecture: str) -> None:
+        target = package / PREBUILT / folder_name(architecture) / name
+        if not target.exists():
+            _write(target, compile_kernel(name, architecture).image)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for job in [pool.submit(build, *pair) for pair in itertools.product(common_kernels(), architectures)]:
+            job.result()

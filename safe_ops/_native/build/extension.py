@@ -35,7 +35,7 @@ FLAGS = [
 
 
 def sources(pattern: str = "*.cpp") -> list[Path]:
-    return sorted(path for path in CSRC.rglob(pattern) if CSRC / "cuda" not in path.parents)
+    return sorted(path for path in CSRC.rglob(pattern) if path.parent.name != "kernels")
 
 
 def stamp() -> str:

@@ -6,8 +6,7 @@ import platform
 import torch
 
 from ... import __version__
-from ..._native import gpu
-from ..._native.build import BuildError, cuda
+from ..._native.build import BuildError, cuda, nvrtc
 from ..._native.loader import extension, native, why_fallback
 
 
@@ -26,10 +25,9 @@ def _cuda_kernels() -> str:
         return "none"
     if not torch.version.cuda:
         return "none: this torch has no CUDA"
-    if libraries := gpu.libraries():
-        return "; ".join(f"{', '.join(cuda.architectures_of(path))} in {path.parent}" for path in libraries)
     try:
-        return f"not built yet: {cuda.find_nvcc()} will compile them on a GPU's first use"
+        counts = [f"{len(list(folder.glob('safe_ops_*')))} in {folder}" for folder in cuda.built_folders()]
+        return "; ".join([f"compiled by NVRTC {nvrtc.version()} as they are used", *counts])
     except BuildError as error:
         return f"none: {error}"
 

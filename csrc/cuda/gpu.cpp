@@ -1,0 +1,179 @@
+// Chooses the kernels of each call, and launches them.
+#include "gpu.h"
+
+#include "plans.h"
+
+namespace safe_ops::cuda {
+namespace {
+
+// Up to here, an index fits in 31 bits even where the last block reaches beyond the tensor.
+constexpr int64_t kMostNarrowElements = int64_t(1) << 30;
+
+// What is fixed when a kernel is compiled.
+struct Variant {
+  Dtype dtype;
+  int lanes;
+  Traits traits;
+
+  std::string name(const char* kernel) const {
+#define SAFE_OPS_ROW(trait, ...) "_" #trait,
+    constexpr const char* words[] = {SAFE_OPS_ACTIVATIONS_AND_NONE(SAFE_OPS_ROW) SAFE_OPS_TRAITS(SAFE_OPS_ROW)};
+#undef SAFE_OPS_ROW
+    constexpr const char* dtypes[] = {"_Float32_", "_Float64_", "_BFloat16_", "_Float16_"};
+    std::string name = std::string("safe_ops_") + kernel + dtypes[int(dtype)] + std::to_string(lanes);
+    for (size_t i = 0; i < std::size(words); ++i) {
+      if (traits.has(Trait(i))) name += words[i];
+    }
+    return name;
+  }
+};
+
+// What a call asks of its kernel, whatever its shape.
+struct Needed {
+  Traits traits;
+  uintptr_t address_bits = 0;  // of everything that is moved a pack at a time
+
+  Needed& with(Trait trait, bool present = true) {
+    traits = traits.with(trait, present);
+    return *this;
+  }
+
+  template <class... Pointers>
+  Needed& moving(Pointers... pointers) {
+    address_bits |= (reinterpret_cast<uintptr_t>(pointers) | ...);
+    return *this;
+  }
+
+  // `by_channel` says whether the kernel has to know each element's channel.
+  Variant variant(Dtype dtype, const Shape& shape, int lanes, bool by_channel) const {
+    const bool planes = by_channel && shape.inner % lanes == 0;
+    if (address_bits % kPackBytes || shape.numel() % lanes || shape.numel() > kMostNarrowElements) {
+      return {dtype, lanes, Traits().with(Trait::General).with(Trait::Planes, planes)};
+    }
+    const bool columns = by_channel && shape.inner == 1 && shape.channels % lanes == 0;
+    return {dtype, lanes, traits.with(Trait::Planes, planes).with(Trait::Columns, columns)};
+  }
+};
+
+int lanes_by_channel(Dtype dtype, const Shape& shape) {
+  return lanes_for(dtype, shape.inner % lanes_for(dtype, true) == 0);
+}
+
+// What it takes to pass dy through the activation.
+Needed gate_of(const Backward& call, bool needs_x) {
+  const Act kind = call.stage.act.kind;
+  const bool recomputes = !call.mask && kind != Act::None;
+  const Act applied = !call.mask ? kind : needs_of(kind) == Needs::SlopeMask ? kSlopeMasked : kZeroMasked;
+  return Needed()
+      .with(trait_of(applied))
+      .with(Trait::Masks, call.mask)
+      .with(Trait::Normalizes, call.stage.constants)
+      .with(Trait::Adds, recomputes && call.residual)
+      .with(Trait::ReadsInput, recomputes || needs_x)
+      .moving(call.dy, call.stage.x, call.residual, call.stage.constants);
+}
+
+class Gpu final : public Backend {
+ public:
+  Gpu(const std::string& library, int device, Compiler compile) : driver_(library, device, std::move(compile)) {}
+
+  const char* name() const override { return "cuda"; }
+
+  void forward(const Forward& call, Workspace& workspace) const override {
+    Needed needed;
+    needed.with(Trait::Chain, call.stage_count > 1).with(Trait::Masks, call.mask).moving(call.y, call.residual);
+    for (int s = 0; s < call.stage_count; ++s) {
+      const Stage& stage = call.stages[s];
+      const bool adds = s > 0 || call.residual;
+      needed.with(trait_of(stage.act.kind)).with(Trait::Normalizes, stage.constants).with(Trait::Adds, adds);
+      needed.with(Trait::ActivatesFirst, adds && stage.activate_first).moving(stage.x, stage.constants);
+    }
+    sweep("ForwardSweep", call, needed, workspace);
+  }
+
+  void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
+    const StatisticsCall statistics = {call.stages[0].x, call.shape, norm, nullptr};
+    if (norm.training && !norm.moments) {
+      reduce(kStatistics, statistics, call.dtype, Needed().moving(statistics.x), workspace);
+    } else {
+      finish(kStatistics, statistics, call.dtype, {0, call.shape.channels, 1}, nullptr, workspace);
+    }
+    forward(call, workspace);
+  }
+
+  // A pass that only reads, for the sums where they are needed, and one that writes.
+  void backward(const Backward& call, Workspace& workspace) const override {
+    const int64_t channels = call.shape.channels;
+    const bool trains = call.stage.constants && call.training && call.dx;
+    const size_t real_bytes = std::max<size_t>(element_bytes(call.dtype), sizeof(float));
+    const GradientCall own = {call, trains ? workspace.allocate(kGradientRows * channels * real_bytes) : nullptr};
+    if (!call.totals && (trains || call.dweight || call.dbias || call.sums)) {
+      reduce(kGradients, own, call.dtype, gate_of(call, call.stage.x), workspace);
+    } else if (trains) {
+      finish(kGradients, own, call.dtype, {0, channels, 1}, nullptr, workspace);
+    }
+    if (!call.dx && !call.dresidual) return;
+    Needed needed = gate_of(call, trains);
+    needed.with(Trait::Trains, trains).with(Trait::WritesInput, call.dx).with(Trait::WritesResidual, call.dresidual);
+    sweep("BackwardSweep", own, needed.moving(call.dx, call.dresidual), workspace);
+  }
+
+  void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
+    reduce(kStatistics, StatisticsCall{x, shape, {}, out}, dtype, Needed().moving(x), workspace);
+  }
+
+ private:
+  struct Reduction {
+    const char *planes, *columns, *finish;
+  };
+  static constexpr Reduction kStatistics = {"PlaneStatistics", "ColumnStatistics", "FinishStatistics"};
+  static constexpr Reduction kGradients = {"PlaneGradients", "ColumnGradients", "FinishGradients"};
+
+  template <class Call>
+  void sweep(const char* kernel, const Call& call, Needed needed, Workspace& workspace) const {
+    const bool by_channel = needed.traits.has(Trait::Normalizes);
+    const int lanes = by_channel ? lanes_by_channel(call.dtype, call.shape) : lanes_for(call.dtype, true);
+    const int64_t stride = by_channel ? stride_for_same_channels(call.shape, call.dtype, lanes) : 0;
+    const Variant variant = needed.with(Trait::SameChannels, stride).variant(call.dtype, call.shape, lanes, by_channel);
+    const auto planned = plan_sweep(call.shape, lanes, stride ? stride : kSweepThreads);
+    driver_.launch(variant.name(kernel), planned.blocks, kSweepThreads, workspace.stream, &call, &planned.plan);
+  }
+
+  template <class Call>
+  void reduce(const Reduction& kernels, const Call& call, Dtype dtype, const Needed& needed,
+              Workspace& workspace) const {
+    const Shape shape = call.shape.channels == 1 ? Shape{1, 1, call.shape.numel()} : call.shape;
+    const auto run = [&](const char* kernel, int lanes, auto planned) {
+      Pair*& partials = planned.plan.partials;
+      if (planned.partials.per_channel() > 1) partials = allocate<Pair>(workspace, planned.partials.numel());
+      const std::string name = needed.variant(dtype, shape, lanes, /*by_channel=*/true).name(kernel);
+      driver_.launch(name, planned.blocks, kReduceThreads, workspace.stream, &call, &planned.plan);
+      if (partials) finish(kernels, call, dtype, planned.partials, partials, workspace);
+    };
+    if (has_long_planes(shape, dtype)) {
+      const int lanes = lanes_by_channel(dtype, shape);
+      run(kernels.planes, lanes, plan_planes(shape, lanes));
+    } else {
+      const int lanes = lanes_for(dtype, /*share_channel=*/false);
+      run(kernels.columns, lanes, plan_columns(shape, lanes));
+    }
+  }
+
+  template <class Call>
+  void finish(const Reduction& kernels, const Call& call, Dtype dtype, const Shape& layout, const Pair* partials,
+              Workspace& workspace) const {
+    const auto planned = plan_finish(layout, partials);
+    const std::string name = Variant{dtype, lanes_for(dtype, true), {}}.name(kernels.finish);
+    driver_.launch(name, planned.blocks, kReduceThreads, workspace.stream, &call, &planned.plan);
+  }
+
+  mutable Driver driver_;
+};
+
+}  // namespace
+
+const Backend* make_backend(const std::string& driver_library, int device, Compiler compile) {
+  return new Gpu(driver_library, device, std::move(compile));
+}
+
+}  // namespace safe_ops::cuda

@@ -1,0 +1,101 @@
+"""Where stock's BatchNorm differs between a GPU and the CPU, and the first use of a GPU."""
+
+import itertools
+
+import pytest
+import standin
+import torch
+import torch.nn.functional as TF
+from support import DTYPES, growth, name_of, native
+
+import safe_ops
+from safe_ops._tools import cli
+
+pytestmark = pytest.mark.cuda
+
+ARRANGEMENTS = {
+    "contiguous": lambda new: new(4, 8, 5, 6),
+    "channels_last": lambda new: new(4, 5, 6, 8).permute(0, 3, 1, 2),
+    "channels_last_3d": lambda new: new(4, 3, 5, 6, 8).permute(0, 4, 1, 2, 3),
+    "sequence": lambda new: new(4, 10, 8).transpose(1, 2),
+    "channels_first": lambda new: new(8, 4, 10).transpose(0, 1),
+    "channels_between": lambda new: new(4, 5, 8, 6).transpose(1, 2),
+    "transposed_planes": lambda new: new(4, 8, 6, 5).transpose(2, 3),
+    "transposed_matrix": lambda new: new(8, 12).T,
+    "sliced": lambda new: new(4, 16, 5, 6)[:, ::2],
+    "sliced_channels_last": lambda new: new(4, 5, 6, 16).permute(0, 3, 1, 2)[:, :8],
+    "expanded": lambda new: new(1, 8, 5, 6).expand(4, -1, -1, -1),
+    "one_pixel": lambda new: new(4, 1, 1, 8).permute(0, 3, 1, 2),
+    "one_image": lambda new: new(1, 5, 6, 8).permute(0, 3, 1, 2),
+}
+
+
+def by_channel(dtype, trained=False):
+    return torch.ones(8, dtype=dtype, device="cuda", requires_grad=trained)
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_the_output_has_stocks_strides(dtype, arrangement):
+    x = ARRANGEMENTS[arrangement](lambda *shape: torch.ones(shape, dtype=dtype, device="cuda")).requires_grad_()
+    real = torch.promote_types(dtype, torch.float32)
+    for training, affine, cudnn in itertools.product([False, True], repeat=3):
+        state = [by_channel(real), by_channel(real), *(by_channel(real, True) if affine else None for _ in range(2))]
+        with torch.backends.cudnn.flags(enabled=cudnn):
+            stock, ours = (library.batch_norm(x, *state, training) for library in (TF, safe_ops.functional))
+        assert ours.grad_fn.name().startswith("Safe")
+        assert ours.stride() == stock.stride(), (training, affine, cudnn)
+
+
+@pytest.mark.parametrize("arrangement", ["sequence", "channels_first", "channels_between", "transposed_matrix"])
+def test_values_are_right_in_any_order_of_dimensions(arrangement):
+    x = ARRANGEMENTS[arrangement](lambda *shape: torch.randn(shape, dtype=torch.float64)).requires_grad_()
+    dy = torch.randn_like(x)
+    expected = TF.batch_norm(x, None, None, training=True)
+    with standin.set_to(most_blocks=0):
+        on_gpu = x.detach().cuda().requires_grad_()
+        y = safe_ops.functional.batch_norm(on_gpu, None, None, training=True)
+        (dx,) = torch.autograd.grad(y, on_gpu, dy.cuda())
+    assert y.stride() == x.stride()
+    torch.testing.assert_close([y.cpu(), dx.cpu()], [expected, *torch.autograd.grad(expected, x, dy)])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=name_of)
+def test_parameters_and_statistics_may_differ_in_dtype(half, training):
+    x = torch.ones(4, 8, 5, 5, dtype=half, device="cuda", requires_grad=True)
+    for parameters, statistics in [(half, torch.float32), (half, half), (torch.float32, torch.float32)]:
+        state = [
+            by_channel(statistics),
+            by_channel(statistics),
+            by_channel(parameters, True),
+            by_channel(parameters, True),
+        ]
+        expected = TF.batch_norm(x, *state, training)
+        with safe_ops.patch():
+            y = TF.batch_norm(x, *state, training)
+        assert y.grad_fn.name().startswith("Safe") and y.dtype == expected.dtype
+        assert [each.dtype for each in torch.autograd.grad(y, [x, *state[2:]], y)] == [half, parameters, parameters]
+
+
+@pytest.fixture
+def stocks_arithmetic():
+    """Has the CPU do the few stock ops that `check` needs, since the stand-in's do nothing."""
+
+    def on_cpu(function):
+        return lambda x, *others: function(x.cpu(), *(o.cpu() if torch.is_tensor(o) else o for o in others))
+
+    library = torch.library.Library("aten", "IMPL")
+    if standin.IS_THE_GPU:
+        library.impl("mul.Tensor", lambda x, other: on_cpu(torch.mul)(x, other).to(x.device), "CUDA")
+        library.impl("mul_.Tensor", lambda x, other: x.copy_(on_cpu(torch.mul)(x, other)), "CUDA")
+        library.impl("fill_.Scalar", lambda x, value: x.copy_(torch.full(x.shape, value, dtype=x.dtype)), "CUDA")
+    yield
+    library._destroy()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+def test_the_check_passes(stocks_arithmetic, capsys):
+    with standin.set_to(most_blocks=0, checks_addresses=1), growth(native.kernel_calls) as calls:
+        assert cli.main(["check", "--device", f"cuda:{torch.cuda.device_count() - 1}"]) == 0
+    assert "checks passed with the cuda kernels" in capsys.readouterr().out and calls() > 100

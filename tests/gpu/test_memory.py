@@ -1,0 +1,105 @@
+"""Whole models on a GPU: they save memory, and with no conflict they copy nothing."""
+
+import copy
+
+import pytest
+import standin
+import torch
+import torch.nn.functional as TF
+from support import growth, name_of, native, rebuilding
+from support.architectures import ARCHITECTURES, Detector
+from support.families import FAMILIES, model_and_input
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import safe_ops
+from safe_ops._native.build import cuda
+from safe_ops._tools import measure
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore")]
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _benchmarking():
+    """cuDNN then takes mutable pointers while it tries its algorithms."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        yield
+
+
+def step_of(model, x, autocast=True):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    return measure.training_step(torch.autocast("cuda", enabled=autocast)(model), x)
+
+
+def on_gpu(name):
+    with GPU:
+        return pytest.importorskip("torchvision.models").get_model(name)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
+@pytest.mark.parametrize(("name", "most"), [("resnet50", 0.62), ("vit_b_16", 0.75)])
+def test_the_first_step_under_autocast(name, most, layout):
+    stock, x = on_gpu(name).to(memory_format=layout), torch.ones(64, 3, 224, 224, device=GPU).to(memory_format=layout)
+    with growth(native.bytes_copied) as copied, rebuilding():
+        ours = measure.peak_memory(step_of(safe_ops.convert(copy.deepcopy(stock)), x), GPU)
+    share = ours / measure.peak_memory(step_of(stock, x), GPU)
+    print(f"{name}: {share:.3f}")
+    assert copied() == 0 and share <= most
+
+
+@pytest.mark.traced
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_resnet_needs_only_the_kernels_that_an_install_builds(autocast, layout):
+    model = safe_ops.convert(on_gpu("resnet50").to(memory_format=layout))
+    with standin.trace() as works:
+        step_of(model, torch.ones(32, 3, 224, 224, device=GPU).to(memory_format=layout), autocast)()
+    launched = {work.name for work in works if work.name.startswith("safe_ops")}
+    assert launched and launched - set(cuda.common_kernels()) == set()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", [*ARCHITECTURES, *FAMILIES])
+def test_no_byte_is_copied(name, autocast):
+    if name in FAMILIES:
+        model, x = model_and_input(name, device=GPU)
+    else:
+        model, x = ARCHITECTURES[name][0]().cuda(), torch.randn(ARCHITECTURES[name][1], device=GPU)
+    for module in model.modules():
+        # These overwrite a value that backward needs, so they copy it, as stock's do.
+        if isinstance(module, torch.nn.SiLU | torch.nn.Hardswish | torch.nn.Hardsigmoid | torch.nn.Dropout):
+            module.inplace = False
+    if isinstance(model, Detector):
+        model.training = False  # its loss has shapes that depend on values
+    with growth(native.bytes_copied) as copied:
+        step_of(safe_ops.convert(model), x, autocast)()
+    assert copied() == 0
+
+
+def attention(backend):
+    def call(x):
+        with sdpa_kernel(backend):
+            return TF.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    return call
+
+
+READERS = {
+    "flash_attention": attention(SDPBackend.FLASH_ATTENTION),
+    "efficient_attention": attention(SDPBackend.EFFICIENT_ATTENTION),
+    "convolution": lambda x: TF.conv2d(x, x[:, :, :3, :3].detach().contiguous()),
+    "transposed_convolution": lambda x: TF.conv_transpose2d(x, x.new_ones(8, 8, 2, 2)),
+    "batch_norm": lambda x: TF.batch_norm(x, None, None, *torch.ones(2, 8, device=GPU), training=True),
+    "nll_loss": lambda x: TF.nll_loss(x.view(32, -1), x.new_zeros(32, dtype=torch.long), x.view(32, -1)[0].detach()),
+    "nll_loss2d": lambda x: TF.nll_loss(x, x.new_zeros(4, 16, 64, dtype=torch.long)),
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_kernel_that_only_reads_copies_nothing(name):
+    x = torch.ones(4, 8, 16, 64, dtype=torch.float16, device=GPU, requires_grad=True)
+    with safe_ops.guard(), growth(native.bytes_copied) as copied:
+        _saver, y = x.sin(), READERS[name](x)
+        y.backward(torch.ones_like(y), retain_graph=True)
+    assert copied() == 0

@@ -1,0 +1,69 @@
+"""Builds the stand-in's three libraries. They are kept under build/standin, by their sources and flags."""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import torch
+
+from safe_ops._native.build import cache
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+SITE = Path(torch.__file__).parents[1]
+FLAGS = ["-std=c++20", "-O2", "-fPIC", "-shared", "-ffp-contract=off", "-Wall", "-Werror=switch"]
+
+
+def driver():
+    """NVIDIA's driver alone, which any process can load. It interprets our kernels, on the CPU's tensors too."""
+    return _build("libdriver.so", [HERE / f"{name}.cpp" for name in ("driver", "opcodes", "parse", "run")])
+
+
+def checks():
+    """The checks of a back end against an independent reference. See checks/main.cpp."""
+    return _build("libchecks.so", sorted(HERE.glob("checks/*.cpp")), str(driver()))
+
+
+def runtime():
+    """To be preloaded, in place of the driver and of all the CUDA libraries that PyTorch uses."""
+    # Only Triton's wheel has the headers in crt/, which the runtime's own include.
+    folders = [*sorted(SITE.glob("nvidia/*/include")), SITE / "triton/backends/nvidia/include"]
+    options = [*(f"-isystem{folder}" for folder in folders), "-Wl,-soname,libcuda.so.1,--no-as-needed", str(driver())]
+    return _build("libcuda.so.1", [HERE / "runtime.cpp", HERE / "libraries.cpp"], *options, generate=_stubs)
+
+
+def _symbols(*arguments):
+    listing = subprocess.run(
+        ["nm", "--dynamic", "--format=posix", *arguments], capture_output=True, text=True, check=True
+    )
+    return set(re.findall(r"^(?:__cuda|cuda|cudnn|cublas|nccl|cu)[A-Z]\w+", listing.stdout, re.MULTILINE))
+
+
+def _stubs():
+    """A body for each function that PyTorch imports, for use where the stand-in has none. A new handle is not null."""
+    wanted = _symbols("--undefined-only", *(SITE / "torch/lib").glob("lib*.so")) - _symbols("--defined-only", driver())
+    bodies = {name: "*first = first; " if "Create" in name else "" for name in sorted(wanted)}
+    return "".join(
+        f'extern "C" __attribute__((weak)) int {name}(void** first) {{ {body}return 0; }}\n'
+        for name, body in bodies.items()
+    )
+
+
+def _build(name, sources, *options, generate=None):
+    compiler = [*shlex.split(os.environ.get("CXX", "g++")), *FLAGS]
+    headers = sorted([*HERE.rglob("*.h"), *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/math/*.h")])
+    contents = [path.read_bytes() for path in (*sources, *headers, Path(__file__))]
+    key = hashlib.sha256(repr([compiler, options, contents, generate and torch.__version__]).encode()).hexdigest()
+    target = ROOT / "build" / "standin" / key[:16] / name
+
+    def command(product):
+        generated = product.with_name("generated.cpp")
+        generated.write_text(generate() if generate else "")
+        return [*compiler, *map(str, [*sources, generated]), *options, "-o", str(product)], None
+
+    if not target.exists():
+        cache.build_once(target, command, f"compiling the stand-in's {name}.")
+    return target
