@@ -1,4 +1,5 @@
 import os
+import warnings
 
 # The workers share the cores, and OpenMP's idle threads would spin on them. It reads this as torch is imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -63,6 +64,25 @@ def _on_backend(request):
     yield torch.device("cuda", 0) if request.param == "cuda" else CPU
     native.set_backend(CPU, next(iter(backends.values())))
     assert counter() > before, "no native kernel ran"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def anywhere(request):
+    """Runs a test again with the GPU as the place of new tensors and modules, in full precision."""
+    if request.param == "cpu":
+        yield
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    with warnings.catch_warnings():
+        # It is deprecated, but its successor is a mode, under which every call takes another path.
+        warnings.simplefilter("ignore")
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
 
 
 @pytest.fixture

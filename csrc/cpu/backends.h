@@ -1,3 +1,4 @@
+// The CPU's back ends, one for each instruction set.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,13 @@
 
 namespace safe_ops::cpu {
 
-// The CPU back ends that this processor can run, fastest first.
+enum class Isa { baseline, avx2, avx512 };
+
+// The kernels of one instruction set for one dtype. Each is a translation unit of its own: see isa.h.
+template <Isa isa, Dtype dtype>
+const Backend& kernels();
+
+// The back ends that were built and that this processor can run, fastest first.
 std::vector<const Backend*> supported_backends();
 
 }  // namespace safe_ops::cpu

@@ -26,19 +26,5 @@ auto with_act(Act kind, F f) {
   __builtin_unreachable();
 }
 
-template <class F>
-void with_dtype(Dtype dtype, F f) {
-  switch (dtype) {
-    case Dtype::Float:
-      return f(Float{});
-    case Dtype::Double:
-      return f(Double{});
-    case Dtype::BFloat16:
-      return f(BFloat16{});
-    case Dtype::Half:
-      return f(Half{});
-  }
-}
-
 }  // namespace
 }  // namespace safe_ops::cpu

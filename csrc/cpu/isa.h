@@ -1,4 +1,4 @@
-// Compiles the kernels for one instruction set, and defines <SAFE_OPS_ISA>_backend().
+// Compiles the kernels for the instruction set SAFE_OPS_ISA and the dtype SAFE_OPS_DTYPE, which the build defines.
 //
 // The linker keeps one copy of each inline function. Whatever is shared between instruction sets is therefore
 // included before the target is raised, and all that follows is private to this translation unit.
@@ -16,13 +16,12 @@
 
 #include "../backend.h"
 #include "../math/channel.h"
+#include "backends.h"
 #include "threads.h"
 
 #define SAFE_OPS_STRING_(text) #text
 #define SAFE_OPS_STRING(text) SAFE_OPS_STRING_(text)
 #define SAFE_OPS_PRAGMA(text) _Pragma(SAFE_OPS_STRING(text))
-#define SAFE_OPS_JOIN_(a, b) a##b
-#define SAFE_OPS_JOIN(a, b) SAFE_OPS_JOIN_(a, b)
 
 #if defined(SAFE_OPS_TARGET) && defined(__clang__)
 SAFE_OPS_PRAGMA(clang attribute push(__attribute__((target(SAFE_OPS_TARGET))), apply_to = function))
@@ -40,19 +39,19 @@ struct Kernels final : Backend {
   const char* name() const override { return SAFE_OPS_STRING(SAFE_OPS_ISA); }
 
   void forward(const Forward& call, Workspace& workspace) const override {
-    with_dtype(call.dtype, [&](auto simd) { run_forward<decltype(simd)>(call, workspace); });
+    run_forward<SAFE_OPS_DTYPE>(call, workspace);
   }
 
   void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
-    with_dtype(call.dtype, [&](auto simd) { run_normalize<decltype(simd)>(call, norm, workspace); });
+    run_normalize<SAFE_OPS_DTYPE>(call, norm, workspace);
   }
 
   void backward(const Backward& call, Workspace& workspace) const override {
-    with_dtype(call.dtype, [&](auto simd) { run_backward<decltype(simd)>(call, workspace); });
+    run_backward<SAFE_OPS_DTYPE>(call, workspace);
   }
 
-  void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
-    with_dtype(dtype, [&](auto simd) { run_moments<decltype(simd)>(shape, x, out, workspace); });
+  void moments(Dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
+    run_moments<SAFE_OPS_DTYPE>(shape, x, out, workspace);
   }
 };
 
@@ -60,8 +59,9 @@ constexpr Kernels kKernels{};
 
 }  // namespace
 
-const Backend* SAFE_OPS_JOIN(SAFE_OPS_ISA, _backend)() {
-  return &kKernels;
+template <>
+const Backend& kernels<Isa::SAFE_OPS_ISA, Dtype::SAFE_OPS_DTYPE>() {
+  return kKernels;
 }
 
 }  // namespace safe_ops::cpu

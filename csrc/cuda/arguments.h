@@ -18,13 +18,15 @@ namespace safe_ops::cuda {
 //                   dresidual to write.
 //
 // Each row of the table of activations is a trait too.
-#define SAFE_OPS_TRAITS(ROW)                                                                                    \
-  ROW(General, )                                                                                                \
-  ROW(Planes, )                                                                                                 \
-  ROW(Columns, )                                                                                                \
-  ROW(SameChannels, )                                                                                           \
-  ROW(Chain, ) ROW(Normalizes, ) ROW(Adds, ) ROW(ActivatesFirst, ) ROW(Masks, ) ROW(ReadsInput, ) ROW(Trains, ) \
-      ROW(WritesInput, ) ROW(WritesResidual, )
+#define SAFE_OPS_TRAITS(ROW) \
+  ROW(General, )             \
+  ROW(Planes, )              \
+  ROW(Columns, )             \
+  ROW(SameChannels, )        \
+  ROW(Chain, )               \
+  ROW(Normalizes, )          \
+  ROW(Adds, )                \
+  ROW(ActivatesFirst, ) ROW(Masks, ) ROW(ReadsInput, ) ROW(Trains, ) ROW(WritesInput, ) ROW(WritesResidual, )
 
 #define SAFE_OPS_ROW(name, ...) name,
 enum class Trait { SAFE_OPS_ACTIVATIONS_AND_NONE(SAFE_OPS_ROW) SAFE_OPS_TRAITS(SAFE_OPS_ROW) };

@@ -31,8 +31,8 @@ inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
 
 // What the files of this folder share.
 void around_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
-void observe_collectives();
 void observe_readers(torch::Library& below);
+void observe_writers(torch::Library& below);
 void observe_views();
 void route_stock_ops();
 

@@ -13,6 +13,7 @@ constexpr const char* kReaders[] = {
     "_ctc_loss_backward.Tensor",
     "_cudnn_attention_backward",
     "_cudnn_attention_forward",
+    "_cudnn_rnn",
     "_efficient_attention_backward",
     "_efficient_attention_forward",
     "_flash_attention_backward",

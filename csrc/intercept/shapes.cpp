@@ -65,7 +65,7 @@ void observe_shape_changes() {
       below.impl(name, torch::CppFunction::makeFromBoxedFunction<&take_over>());
     }
     observe_readers(below);
-    observe_collectives();
+    observe_writers(below);
     return register_in_front([](torch::Library& m) {
       for (const char* name :
            {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {

@@ -24,7 +24,8 @@ struct Slot {
   std::atomic<Preparer> prepare{nullptr};
 };
 
-Slot cpu_slot{cpu::supported_backends().front()};
+const std::vector<const Backend*> cpu_backends = cpu::supported_backends();
+Slot cpu_slot{cpu_backends.empty() ? nullptr : cpu_backends.front()};
 std::array<Slot, std::numeric_limits<c10::DeviceIndex>::max() + 1> cuda_slots;
 
 Slot* slot_for(c10::Device device) {

@@ -1,10 +1,11 @@
-// What safe_ops/_holders needs in order to find out which tensors a forward hook has kept.
+// What safe_ops/_holders needs in order to find out which tensors a forward hook has kept, and to let Triton read.
 #include "../saved/holders.h"
 
 #include "../compat/autograd.h"
 #include "../intercept/intercept.h"
 #include "../launch/devices.h"
 #include "../saved/claim.h"
+#include "../saved/reading.h"
 #include "../saved/watch.h"
 #include "bindings.h"
 
@@ -74,6 +75,21 @@ void bind_holders(py::module_& module) {
     if (const Tensor* tensor = ordinary_tensor(object)) hold(*tensor, detached);
   });
   module.def("note_held", &saved::Claim::note_held);
+  module.def("any_watched", [](const py::list& values) {
+    return std::any_of(values.begin(), values.end(), [](py::handle value) {
+      const Tensor* tensor = ordinary_tensor(value);
+      const saved::Lock held = saved::lock_barriers();
+      const saved::Barrier* barrier = tensor ? saved::Barrier::find(saved::storage_of(*tensor)) : nullptr;
+      return barrier && barrier->is_up();
+    });
+  });
+  module.def("while_reading", [](const py::list& values, py::handle function) {
+    saved::Reading reading;
+    for (const py::handle value : values) {
+      if (const Tensor* tensor = ordinary_tensor(value)) reading.add(*tensor);
+    }
+    return function();
+  });
   module.def("shares_storage", [](py::handle a, py::handle b) {
     return ordinary_tensor(a) && ordinary_tensor(b) && ordinary_tensor(a)->is_alias_of(*ordinary_tensor(b));
   });

@@ -20,6 +20,7 @@ constexpr Rule kRules[] = {
     {"neg", Rule::Plain, 1},
     {"relu", Rule::Plain, 1},
     {"masked_fill", Rule::Plain, 1},
+    {"leaky_relu", Rule::Plain, 1.5},
     {"hardswish", Rule::Plain, 1},
     {"_prelu_kernel", Rule::Plain, 1},
     {"glu", Rule::Plain, 1.5},

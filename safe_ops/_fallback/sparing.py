@@ -76,7 +76,7 @@ class _Repair:
 @contextlib.contextmanager
 def sparing(target: Tensor) -> Iterator[None]:
     """Surrounds a recorded write to `target`. A false alarm costs a copy, and never changes a value."""
-    repair = _Repair(target) if internals.may_be_saved(target) else None
+    repair = _Repair(target) if internals.SHOWS_SAVED_TENSORS and internals.may_be_saved(target) else None
     unlock_hooked_view(target)
     yield
     if repair and (writer := _torch.root(target).grad_fn) is not None:

@@ -123,7 +123,6 @@ def is_in_force(settings: Settings) -> bool:
 
 @functools.cache
 def _native_hooks(settings: Settings) -> Hooks:
-    _holders.install()
     on_parameter = functools.partial(report, settings.parameters or "warn")
     recompute, more = bool(settings.recompute), settings.recompute == "more"
     return native.make_hooks(settings.route, recompute, more, settings.converted, settings, on_parameter)
@@ -175,6 +174,7 @@ def _refresh() -> None:
     state = _local.state
     state.outdated = False
     if state.scopes:
+        _holders.install()
         _shims.hold(state)
     if _torch.hooks_enabled():
         _rebuild_stack(state)

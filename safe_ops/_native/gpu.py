@@ -48,7 +48,7 @@ def prepare(device: torch.device, self_check: SelfCheck) -> bool:
         is_news = problem not in _problems.values()
         _problems[device] = problem
     if problem and (is_news or build.mode() == "required"):
-        loader.do_without("its CUDA kernels", problem, saves_memory=loader.native.can_watch)
+        loader.do_without("its CUDA kernels", problem, saves_memory=True)
     return True
 
 

@@ -144,6 +144,12 @@ class Extension(Native, Protocol):
     def note_held(self, tensor: Tensor, version: int, /) -> None:
         """A hook kept the tensor, and overwrote that version of it too."""
 
+    def any_watched(self, values: list[object], /) -> bool:
+        """Whether one of them is a tensor whose barrier is up."""
+
+    def while_reading(self, values: list[object], function: Callable[[], Any], /) -> Any:
+        """Calls `function`, which may take mutable pointers to the tensors among `values` but must not write them."""
+
     def shares_storage(self, a: object, b: object, /) -> bool: ...
 
     def add_holder(self, tensor: object, detached: bool, /) -> None: ...

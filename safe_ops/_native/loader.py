@@ -57,8 +57,8 @@ def _load_extension() -> Extension:
     cached = cache.root() / build_extension.cache_key() / name
     if not cached.exists():
         build_extension.check_tools()
-        message = f"compiling the C++ extension for torch {torch.__version__} ({why}). This takes a few minutes, once."
-        cache.build_once(cached, build_extension.command, message)
+        message = f"compiling the C++ extension for torch {torch.__version__} ({why}). This is done once."
+        cache.build_once(cached, build_extension.command, message, len(build_extension.first_import_units()))
     try:
         return _open(cached)
     except ImportError as error:

@@ -14,6 +14,9 @@ from . import raw_saved_groups, root, version
 
 _C: Any = torch._C
 
+# Before torch 2.9, Python cannot look at a saved tensor that fails its version check.
+SHOWS_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "data")
+
 
 def is_ordinary(tensor: object) -> bool:
     """An ordinary strided tensor with memory behind it."""

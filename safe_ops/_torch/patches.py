@@ -26,6 +26,7 @@ BACKWARD_HOOK_FORWARD = (BackwardHookFunction, "forward")
 # For good, and only with the extension.
 MODULE_CALL = (torch.nn.Module, "_compiled_call_impl")
 SAVED_TENSORS = (torch.autograd.function.BackwardCFunction, "saved_tensors")
+TRITON_LAUNCH = ("triton.runtime.jit", "JITFunction", "run")  # by name, since it is never imported for our sake
 
 # For good, and only with no extension.
 BACKWARD_HOOK_INIT = (BackwardHook, "__init__")

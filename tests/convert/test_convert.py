@@ -51,7 +51,7 @@ def test_fx_folds_a_converted_models_batch_norms():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_stock_layers_run_on_our_kernels_in_every_mode(mode):
+def test_stock_layers_run_on_our_kernels_in_every_mode(mode, anywhere):
     model = convert(Awkward().eval())
     with mode(), torch.profiler.profile() as profile:
         model(torch.randn(3, 4, 9))
@@ -59,7 +59,7 @@ def test_stock_layers_run_on_our_kernels_in_every_mode(mode):
     assert "safe_ops::batch_norm_act" in names and "aten::native_batch_norm" not in names
 
 
-def test_an_in_place_first_layer_spares_an_op_outside_the_model():
+def test_an_in_place_first_layer_spares_an_op_outside_the_model(anywhere):
     x, model = leaf(5), convert(nn.Sequential(nn.ReLU(inplace=True)))
     for saver in (torch.tanh, torch.neg):
         y = saver(x)
@@ -71,7 +71,7 @@ def test_an_in_place_first_layer_spares_an_op_outside_the_model():
     assert copied() == 0
 
 
-def test_both_ways_through_data_dependent_control_flow():
+def test_both_ways_through_data_dependent_control_flow(anywhere):
     stock, counts = Awkward().double(), set()
     model = convert(copy.deepcopy(stock))
     for _ in range(12):
@@ -92,7 +92,7 @@ def test_converting_twice_and_reverting():
     assert calls() == 0
 
 
-def test_a_sequential_fuses_its_forward_passes():
+def test_a_sequential_fuses_its_forward_passes(anywhere):
     model = convert(small())
     with growth(native.kernel_calls) as calls:
         y = model(leaf(2, 3, 5, 5))
@@ -109,7 +109,7 @@ def test_an_unedited_torchvision_block_reaches_our_residual_op():
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "tensor", "global"])
 @pytest.mark.parametrize("target", ["0.1", "0.2"])
-def test_hooks_see_stocks_values(target, kind):
+def test_hooks_see_stocks_values(target, kind, anywhere):
     stock, x, results = small(), leaf(2, 3, 5, 5), []
     for model in (convert(copy.deepcopy(stock)), stock):
         seen, module = [], model.get_submodule(target)

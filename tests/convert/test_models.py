@@ -56,7 +56,7 @@ def scramble(model):
 
 
 @each_architecture
-def test_results_match_stock(name, verified):
+def test_results_match_stock(name, verified, anywhere):
     factory, shape, _ = ARCHITECTURES[name]
     stock, x = scramble(factory().double()), torch.randn(shape, dtype=torch.float64)
     converted = [safe_ops.convert(copy.deepcopy(stock), recompute=level) for level in (True, "more")]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
@@ -22,13 +21,16 @@ from support import (
 from support.cases import cases, load
 from support.sparing import SAVERS, WRITERS, program
 from torch.autograd import gradcheck, gradgradcheck
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
 from safe_ops import functional as F
 from safe_ops import nn
 from safe_ops._native.loader import extension
+from safe_ops._torch.fallback import SHOWS_SAVED_TENSORS
 
+needs_sparing = pytest.mark.skipif(not SHOWS_SAVED_TENSORS, reason="with this torch the fallback spares nothing")
 NAN, INF = float("nan"), float("inf")
 pytestmark = [pytest.mark.fallback, pytest.mark.usefixtures("no_kernels")]
 
@@ -117,6 +119,7 @@ def test_first_and_second_derivatives(activation):
 @pytest.mark.parametrize("producer", [torch.neg, torch.tanh], ids=["neg", "tanh"])
 @pytest.mark.parametrize("writer", [name for name in WRITERS if name != "batch_norm"])
 @pytest.mark.parametrize("saver", [name for name in SAVERS if name != "in_place_on_a_view"])
+@needs_sparing
 def test_an_earlier_saver_is_spared(saver, writer, producer):
     x, steps = leaf(3, 4), (producer, SAVERS[saver], WRITERS[writer])
     torch.testing.assert_close(*(torch.autograd.grad(program(x, *steps, c), x) for c in (False, True)))
@@ -134,6 +137,7 @@ class Product(torch.autograd.Function):
         return dy * b, dy * a
 
 
+@needs_sparing
 def test_of_several_saved_tensors_the_overwritten_one_is_spared():
     x = leaf(5)
     a, b = x.clone(), x.neg()
@@ -150,6 +154,7 @@ def test_one_stale_tensor_is_not_taken_for_another():
         (loss + F.relu_(a).sum() + F.relu_(b).sum()).backward()
 
 
+@needs_sparing
 def test_a_spared_input_keeps_the_shape_it_was_saved_with():
     x = leaf(3, 3)
     y = x.clone()
@@ -157,6 +162,7 @@ def test_a_spared_input_keeps_the_shape_it_was_saved_with():
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0], x.cos() + (x > 0))
 
 
+@needs_sparing
 def test_second_derivatives_through_a_spared_tensor_are_right_or_loud():
     x = leaf(5)
     assert gradgradcheck(lambda x: F.relu_(x.tanh()), x)
@@ -168,6 +174,7 @@ def test_second_derivatives_through_a_spared_tensor_are_right_or_loud():
 
 
 @cases("drop_in")
+@needs_sparing
 def test_swapping_the_import_is_enough(path):
     case = load(path)
     expected = case.run(True)
@@ -228,12 +235,12 @@ def test_a_checkpoint_still_frees_its_activations():
 
     def segment(x):
         hidden = x.exp()
-        memory.append(weakref.ref(hidden.untyped_storage()))
+        memory.append(StorageWeakRef(hidden.untyped_storage()))
         return hidden.sin()
 
     with safe_ops.guard():
         y = checkpoint(segment, leaf(5), use_reentrant=False)
-    assert y.requires_grad and memory[0]() is None
+    assert y.requires_grad and memory[0].expired()
 
 
 def test_a_buffer_filled_after_it_is_saved():

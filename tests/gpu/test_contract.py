@@ -1,4 +1,4 @@
-"""Where stock's BatchNorm differs between a GPU and the CPU, and the first use of a GPU."""
+"""Where stock's operators differ between a GPU and the CPU, and the check."""
 
 import itertools
 
@@ -76,6 +76,19 @@ def test_parameters_and_statistics_may_differ_in_dtype(half, training):
             y = TF.batch_norm(x, *state, training)
         assert y.grad_fn.name().startswith("Safe") and y.dtype == expected.dtype
         assert [each.dtype for each in torch.autograd.grad(y, [x, *state[2:]], y)] == [half, parameters, parameters]
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=["foreach", "fused"])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW], ids=["SGD", "AdamW"])
+def test_an_optimizers_step_sets_off_the_barrier(kind, options):
+    weight = torch.nn.Parameter(torch.ones(64, device="cuda"))
+    optimizer, weight.grad = kind([weight], lr=0.1, **options), torch.ones_like(weight)
+    with safe_ops.guard(parameters="allow"):
+        y = weight.sin()
+    with growth(native.bytes_copied) as copied:
+        optimizer.step()
+    y.sum().backward()
+    assert copied() == weight.nbytes
 
 
 @pytest.fixture

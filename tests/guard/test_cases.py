@@ -19,7 +19,7 @@ def test_stock_gets_the_case_wrong(path):
 
 
 @cases("drop_in")
-def test_swapping_the_import_is_enough(path):
+def test_swapping_the_import_is_enough(path, anywhere):
     case = load(path)
     expected = case.run(True)
     case.nn, case.F = safe_ops.nn, safe_ops.functional
@@ -30,7 +30,7 @@ def test_swapping_the_import_is_enough(path):
 
 @pytest.mark.parametrize("recompute", [False, True])
 @cases("drop_in", "guard", "views")
-def test_patch_is_enough(path, recompute):
+def test_patch_is_enough(path, recompute, anywhere):
     case = load(path)
     expected = case.run(True)
     with safe_ops.patch(recompute=recompute):
@@ -38,7 +38,7 @@ def test_patch_is_enough(path, recompute):
 
 
 @cases("views", "compiled")
-def test_convert_is_enough(path):
+def test_convert_is_enough(path, anywhere):
     case = load(path)
     expected = case.run(True)
     case.wrap = safe_ops.convert

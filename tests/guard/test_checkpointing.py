@@ -1,7 +1,6 @@
 """Checkpoints and other saved-tensor hooks, inside a model and round it."""
 
 import functools
-import pickle
 
 import pytest
 import torch
@@ -27,7 +26,7 @@ def on_cpu(function, x):
 
 def offloaded(function, x):
     """Out of the allocator's sight, as save_on_cpu takes a GPU's tensors."""
-    with saved_tensors_hooks(lambda t: pickle.dumps(t.detach().clone()), pickle.loads):
+    with saved_tensors_hooks(lambda t: t.detach().clone().numpy().copy(), torch.from_numpy):
         return function(x)
 
 

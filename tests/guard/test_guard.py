@@ -50,7 +50,7 @@ WRITES = {
     ids=["all", "T", "part", "expanded"],
 )
 @pytest.mark.parametrize("write", WRITES)
-def test_a_saved_tensor_survives(write, view):
+def test_a_saved_tensor_survives(write, view, anywhere):
     data = torch.randn(3, 4)
     expected, seen = view(data).clone(), saving(view(data))
     WRITES[write](data)
@@ -58,6 +58,7 @@ def test_a_saved_tensor_survives(write, view):
     assert_same(seen(), expected)
 
 
+@pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_write_on_another_stream():
     data = torch.randn(1 << 22, device="cuda")

@@ -50,7 +50,7 @@ def check(seed, tally):
 
 @pytest.mark.parametrize("threads", [1], indirect=True)
 @pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, PARTS))])
-def test_each_program_is_right_or_loud(part, threads, any_size, verified):
+def test_each_program_is_right_or_loud(part, threads, any_size, verified, anywhere):
     seeds, tally = range(part, PROGRAMS, PARTS), Counter()
     for seed in seeds:
         check(seed, tally)

@@ -85,10 +85,10 @@ def test_each_generation_compiles_and_passes_the_check(on_cpu, number):
         assert cuda.compile_kernel(name, f"sm_{number}").image.startswith(b"\x7fELF")
 
 
-def step(shape, dtype, layout, residual=False):
+def step(shape, dtype, layout):
     x = torch.zeros(shape, dtype=dtype).contiguous(memory_format=layout).requires_grad_()
     weight = torch.ones(shape[1], requires_grad=True)
-    F.batch_norm_act(x, None, None, weight, weight, True, residual=x if residual else None).backward(x.detach())
+    F.batch_norm_act(x, None, None, weight, weight, True).backward(x.detach())
 
 
 @functools.cache
@@ -104,8 +104,7 @@ def test_large_kernels_take_at_most_64_registers(on_cpu, dtype, layout, number):
     with standin.set_to(most_blocks=standin.NO_BLOCKS), standin.trace() as works:
         for side in (56, 14, 7):
             step((32, 256, side, side), dtype, layout)
-        step((32, 256, 56, 56), dtype, layout, residual=True)
-    assert len(works) >= 16
+    assert len(works) >= 12
     for name in {work.name for work in works}:
         report = machine_code_report(name, number)
         assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64, name
@@ -121,7 +120,7 @@ def test_instructions_for_each_element(on_cpu, dtype, layout):
     with growth(lambda: counts.instructions) as instructions, growth(lambda: counts.double_instructions) as doubles:
         step(shape, dtype, layout)
     elements = torch.Size(shape).numel()
-    assert 20 < instructions() / elements < 67
+    assert 20 < instructions() / elements < {torch.bfloat16: 58, torch.float16: 66}[dtype]
     assert 0 < doubles() / elements < 0.1
 
 

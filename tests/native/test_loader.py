@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -13,11 +14,12 @@ import torch
 
 from safe_ops import _fallback
 from safe_ops._native import build, interface, loader
-from safe_ops._native.build import BuildError, cache, extension
+from safe_ops._native.build import BuildError, cache, extension, units
 
 # Builds argv[1] without importing torch. Its "compiler" counts its runs, and waits for a line on the FIFO argv[2].
 BUILDER = textwrap.dedent(f"""
     import sys
+import sysconfig
     from pathlib import Path
     sys.path.insert(0, {str(build.PACKAGE / "_native")!r})
     from build import cache
@@ -117,6 +119,38 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(extension, "command", lambda product: (["cp", tmp_path / "compiled", product], None))
     monkeypatch.setattr(loader, "_open", load)
     return tmp_path / "package"
+
+
+def test_a_cached_binary_serves_one_instruction_set(installed, monkeypatch, caplog):
+    for capability in ("AVX2", "AVX512", "AVX2"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda capability=capability: capability)
+        assert loader._load_extension() == "fresh"
+        kernels = {source.stem for unit in extension.first_import_units() for source in unit.sources}
+        assert {name for name in kernels if name.startswith("isa_")} == {f"isa_{capability.lower()}"}
+    assert len(caplog.messages) == 2
+
+
+@pytest.mark.parametrize("count", [1, 2, 64])
+def test_each_source_is_compiled_once_however_many_cores_there_are(count):
+    grouped = [source for unit in units.for_this_machine(count) for source in unit.sources if "isa_" not in source.name]
+    assert sorted(grouped) == [source for source in extension.sources() if "isa_" not in source.name]
+
+
+@pytest.mark.slow
+def test_any_folders_can_share_a_unit(tmp_path):
+    from torch.utils.cpp_extension import include_paths
+
+    (tmp_path / "all.cpp").write_text(units.for_this_machine(1)[0].text())
+    folders = [f"-isystem{folder}" for folder in (*include_paths(), sysconfig.get_path("include"))]
+    standard = "-std=c++20" if torch.__version__ >= "2.13" else "-std=c++17"
+    subprocess.run(["c++", standard, "-fsyntax-only", *extension.FLAGS, *folders, tmp_path / "all.cpp"], check=True)
+
+
+def test_the_build_shows_its_progress(tmp_path, capsys):
+    script = 'touch first.o second.o "$1"'
+    cache.build_once(tmp_path / "binary", lambda product: (["sh", "-c", script, "sh", product], None), "", objects=2)
+    shown = capsys.readouterr().err
+    assert shown.index("0 of 3 steps") < shown.index("3 of 3 steps")
 
 
 def test_a_binary_for_this_torch_is_used_as_it_is(installed):

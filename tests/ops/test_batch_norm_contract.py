@@ -131,6 +131,8 @@ GOOD = {"input": torch.ones(4, 3), "weight": torch.ones(3), "training": True}
 )
 @pytest.mark.usefixtures("either_path")
 def test_bad_calls_raise_what_stock_does_and_change_nothing(change):
+    if "eps" in change and torch.__version__ < "2.10":
+        pytest.skip("this torch takes any eps")
     mean = torch.zeros(3)
     with pytest.raises((TypeError, ValueError, IndexError, RuntimeError)) as stock:
         TF.batch_norm(**{"running_mean": torch.zeros(3), "running_var": torch.ones(3), **GOOD, **change})

@@ -17,7 +17,7 @@ each_family = pytest.mark.parametrize(
 
 
 @each_family
-def test_results_match_stock_and_recipes_cause_no_copy(name, verified):
+def test_results_match_stock_and_recipes_cause_no_copy(name, verified, anywhere):
     stock, x = model_and_input(name, torch.float64)
     converted = [safe_ops.convert(copy.deepcopy(stock), recompute=level) for level in (True, "more")]
     expected = results_of(stock, x)

@@ -164,11 +164,20 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
+@contextlib.contextmanager
+def no_onednn():
+    torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = True
+
+
 SETTINGS = {
     "autocast": lambda: torch.autocast("cpu"),
     "mode": Refusing,
     "inference": torch.inference_mode,
-    "no_onednn": lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+    "no_onednn": no_onednn,
     "default_dtype": lambda: default_dtype(torch.float64),
 }
 
@@ -195,6 +204,7 @@ def test_a_product_is_replayed_under_the_switches_of_its_forward_pass():
     assert torch.backends.mkldnn.enabled
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch has no such switches")
 @pytest.mark.parametrize("backend", ["cuda.matmul", "cudnn.conv", "mkldnn.matmul"])
 def test_a_replay_leaves_the_precision_as_it_found_it(backend):
     library, op = backend.split(".")

@@ -17,7 +17,7 @@ pytestmark = [needs_watch, pytest.mark.filterwarnings("ignore::UserWarning", "ig
 
 @pytest.mark.parametrize("threads", [1], indirect=True)
 @pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in range(1, PARTS))])
-def test_each_program_is_right(part, threads, any_size, verified, request):
+def test_each_program_is_right(part, threads, any_size, verified, request, anywhere):
     if part == 1:
         request.getfixturevalue("no_kernels")
     seeds, tally = range(part, PROGRAMS, PARTS), Counter()

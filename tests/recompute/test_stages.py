@@ -96,7 +96,7 @@ def test_a_large_chain_is_rebuilt_bit_for_bit(cpu_backend, threads, arrange, dty
     assert_same(rebuilt, y.detach())
 
 
-def test_views_and_several_consumers_share_one_rebuild():
+def test_views_and_several_consumers_share_one_rebuild(anywhere):
     with safe_ops.patch():
         y = norm(leaf(4, 6, 5)).relu_()
         views = [y, y.flatten(1), y.transpose(0, 2), y[1:, 2:4]]
@@ -176,6 +176,6 @@ def test_numpy_may_write_to_the_input_at_any_time(early):
     assert_same(unpack(), (y.detach(), 0 if early else 1))
 
 
-def test_second_derivatives_through_a_rebuilt_tensor():
+def test_second_derivatives_through_a_rebuilt_tensor(anywhere):
     with safe_ops.patch(), rebuilding():
         assert torch.autograd.gradgradcheck(lambda x: F.silu(chain(x, 2)).square(), leaf(4, 3))

@@ -82,7 +82,13 @@ def backend(architecture="compute_80"):
 def environment():
     _need_cuda_build()
     preloaded = " ".join([os.environ.get("LD_PRELOAD", ""), str(build.runtime())])
-    return {**os.environ, "LD_PRELOAD": preloaded.strip(), "CUDA_FORCE_PTX_JIT": "1", "NUMBA_DISABLE_CUDA": "1"}
+    return {
+        **os.environ,
+        "LD_PRELOAD": preloaded.strip(),
+        "CUDA_FORCE_PTX_JIT": "1",
+        "TRITON_LIBCUDA_PATH": str(build.runtime().parent),
+        "TRITON_CACHE_DIR": str(build.runtime().parent / "triton"),
+    }
 
 
 class Work(NamedTuple):

@@ -43,8 +43,11 @@ def _symbols(*arguments):
 
 
 def _stubs():
-    """A body for each function that PyTorch imports, for use where the stand-in has none. A new handle is not null."""
-    wanted = _symbols("--undefined-only", *(SITE / "torch/lib").glob("lib*.so")) - _symbols("--defined-only", driver())
+    """A body for each function that PyTorch or Triton calls, used where the stand-in has none. No handle is null."""
+    ours = _symbols("--defined-only", driver())
+    wanted = _symbols("--undefined-only", *(SITE / "torch/lib").glob("lib*.so")) - ours
+    for source in SITE.glob("triton/backends/nvidia/driver.*"):
+        wanted |= set(re.findall(r"\bcu[A-Z]\w+", source.read_text())) - ours
     bodies = {name: "*first = first; " if "Create" in name else "" for name in sorted(wanted)}
     return "".join(
         f'extern "C" __attribute__((weak)) int {name}(void** first) {{ {body}return 0; }}\n'

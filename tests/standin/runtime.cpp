@@ -22,6 +22,7 @@ struct CUevent_st : CUstream_st {};
 namespace {
 
 constexpr int kMajor = 8, kMultiprocessors = 108;  // an A100
+constexpr int kMostThreadsAttribute = 0;
 constexpr size_t kMemory = size_t(80) << 30;
 
 struct Allocation {
@@ -157,6 +158,22 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
       {cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.sharedMemPerMultiprocessor},
   };
   return answer(value, known.contains(attribute) ? known.at(attribute) : 1024);
+}
+
+// On success, NVRTC would go on to use the driver's private interface.
+int cuInit(unsigned) {
+  return cudaErrorNoDevice;
+}
+
+// Triton asks the driver instead.
+int cuDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  return cudaDeviceGetAttribute(value, attribute, 0);
+}
+int cuFuncGetAttribute(int* value, int attribute, void*) {
+  return answer(value, attribute == kMostThreadsAttribute ? 1024 : 0);
+}
+int cuPointerGetAttribute(void** on_device, int, void* pointer) {
+  return answer(on_device, pointer);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* kernel, const void*) {

@@ -53,7 +53,12 @@ def assert_same_strides(actual, expected):
     assert actual.stride() == expected.stride()
 
 
-def leaf(*shape, dtype=torch.float64, device=CPU):
+def seeded(shape, generator, dtype=torch.float64):
+    """From a generator of the CPU's, on whichever device new tensors go to."""
+    return torch.empty(shape, dtype=dtype).copy_(torch.randn(shape, dtype=dtype, generator=generator, device=CPU))
+
+
+def leaf(*shape, dtype=torch.float64, device=None):
     return torch.randn(*shape, dtype=dtype, device=device).requires_grad_()
 
 

@@ -101,8 +101,9 @@ FAMILIES = {
 }
 
 
-def model_and_input(name, dtype=torch.float32, device="cpu"):
+def model_and_input(name, dtype=torch.float32, device=None):
     make, shape, _ = FAMILIES[name]
+    device = device or torch.empty(0).device
     model, x = (
         make().to(device, dtype),
         torch.randint(3, 50, shape) if shape == TOKENS else torch.randn(shape, dtype=dtype),

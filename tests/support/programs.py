@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from . import ACTIVATIONS
+from . import ACTIVATIONS, seeded
 from .rules import CHEAP, PRODUCTS
 
 SHAPES = [(4, 4), (4, 4), (2, 4, 1), (1, 2, 4), (4, 1, 2), (2, 4, 1, 1), (1, 2, 1, 4)]
@@ -74,7 +74,7 @@ class Program:
     def __init__(self, seed, oracle=False):
         self.choices, self.oracle = random.Random(seed), oracle
         generator, shape = torch.Generator().manual_seed(seed), self.choices.choice(SHAPES)
-        self.leaves = [torch.randn(shape, dtype=torch.float64, generator=generator).requires_grad_() for _ in range(2)]
+        self.leaves = [seeded(shape, generator).requires_grad_() for _ in range(2)]
         self.seen = []  # a list for each hook, of all that it was shown
         self.views = []  # of custom Functions and backward hooks, or the oracle's stand-ins
         self.hooked_modules = []

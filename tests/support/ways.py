@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safe_ops
-from support import native, state_and_gradients
+from support import native, seeded, state_and_gradients
 
 each_way = pytest.mark.parametrize("way", ["modules", "converted", "patched"])
 
@@ -43,7 +43,7 @@ def randomized(model, dtype=torch.float64):
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.copy_(torch.randn(parameter.shape, generator=generator) / 2)
+            parameter.copy_(seeded(parameter.shape, generator, torch.float32) / 2)
     return model.to(dtype)
 
 
@@ -66,7 +66,7 @@ def on_kernels(way):
 
 
 def images(count=4, size=6, dtype=torch.float64, seed=2):
-    return torch.randn(count, 3, size, size, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+    return seeded((count, 3, size, size), torch.Generator().manual_seed(seed), dtype)
 
 
 def step(model, x, call=None):

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,8 +26,11 @@ def root() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("SAFE_OPS_CACHE") or default)))
 
 
-def build_once(target: Path, command: Command, message: str) -> None:
-    """Makes `target`, which has a folder of the cache to itself. The process that builds it logs `message`."""
+def build_once(target: Path, command: Command, message: str, objects: int = 0) -> None:
+    """Makes `target`, which has a folder of the cache to itself.
+
+    The process that builds it logs `message`, and shows its progress if told how many `objects` it will compile.
+    """
     failure = target.with_name("failed.log")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +41,7 @@ def build_once(target: Path, command: Command, message: str) -> None:
             # Those who waited share a failure. A later start tries again, since the cause may have been cured.
             if _written(failure) in (None, earlier_failure):
                 _log.warning("safe_ops: %s The result is kept in %s.", message, target.parent)
-                _build(target, command, failure)
+                _build(target, command, failure, objects)
     except OSError as error:
         raise BuildError(f"the build could not run ({error}). Set SAFE_OPS_CACHE to a writable folder.") from error
     if not target.exists():
@@ -66,15 +70,36 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _build(target: Path, command: Command, failure: Path) -> None:
+def _show_progress(process: subprocess.Popen[bytes], scratch: Path, objects: int) -> None:
+    from tqdm import tqdm  # setup.py does without it
+
+    layout = "safe_ops: {percentage:3.0f}%|{bar}| {n} of {total} steps, {elapsed}"
+    with tqdm(total=objects + 1, bar_format=layout) as bar:
+        while process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+            done = objects + 1 if process.returncode == 0 else len(list(scratch.rglob("*.o")))
+            # A log file gets a line for each step, and a terminal a clock that ticks.
+            if done != bar.n or sys.stderr.isatty():
+                bar.n = done
+                bar.refresh()
+
+
+def _build(target: Path, command: Command, failure: Path, objects: int) -> None:
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=target.parent, ignore_cleanup_errors=True) as scratch:
         product, log = Path(scratch, target.name), Path(scratch, "log")
         arguments, environment = command(product)
         with log.open("wb") as output:
-            finished = subprocess.run(
+            process = subprocess.Popen(
                 arguments, env=environment, cwd=scratch, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
-        if finished.returncode == 0 and product.exists():
+        try:
+            if objects and _log.isEnabledFor(logging.WARNING):
+                _show_progress(process, Path(scratch), objects)
+            process.wait()
+        finally:
+            process.kill()
+        if process.returncode == 0 and product.exists():
             os.replace(product, target)
             failure.unlink(missing_ok=True)
         else:

@@ -5,14 +5,12 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from setuptools import Distribution, Extension
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
-from . import extension
+from . import extension, units
 
 
 def describe() -> Extension:
@@ -28,29 +26,11 @@ def describe() -> Extension:
     )
 
 
-def _join_by_folder(sources: Iterable[Any], folder: Path) -> dict[str, list[Path]]:
-    """The files to compile, each with the sources that it includes.
-
-    Most of a source's time goes on PyTorch's headers, so those of one folder are compiled as one. The CPU kernels stay
-    apart, since each has its own instruction set.
-    """
-    units: dict[str, list[Path]] = {}
-    for source in sources:
-        path = Path(source).resolve()
-        unit = os.fspath(source) if path.parent.name == "cpu" else str(folder.resolve() / f"{path.parent.name}.cpp")
-        units.setdefault(unit, []).append(path)
-    folder.mkdir(parents=True, exist_ok=True)
-    for unit, parts in units.items():
-        path, text = Path(unit), "".join(f'#include "{part}"\n' for part in parts)
-        if path.resolve() not in parts and not (path.exists() and path.read_text() == text):
-            path.write_text(text)
-    return units
-
-
 class StampedBuild(BuildExtension):
     """Keeps the objects and the binary of each torch apart."""
 
     build_temp: str
+    plan = staticmethod(units.for_any_machine)
     _units: dict[str, list[Path]]
 
     def finalize_options(self) -> None:
@@ -58,7 +38,13 @@ class StampedBuild(BuildExtension):
         self.build_temp = os.path.join(self.build_temp, extension.stamp())
 
     def build_extension(self, ext: Extension) -> None:
-        self._units = _join_by_folder(ext.sources, Path(self.build_temp, "units"))
+        folder, self._units = Path(self.build_temp, "units").resolve(), {}
+        folder.mkdir(parents=True, exist_ok=True)
+        for unit in self.plan():
+            path = folder / f"{unit.name}.cpp"
+            if not (path.exists() and path.read_text() == unit.text()):
+                path.write_text(unit.text())
+            self._units[str(path)] = unit.sources
         joined = copy.copy(ext)
         joined.sources = list(self._units)
         super().build_extension(joined)
@@ -70,19 +56,19 @@ class StampedBuild(BuildExtension):
         """For clangd and other editors. It is ninja that knows the commands, so without ninja nothing is written."""
         if Path(self.build_temp, "build.ninja").exists():
             command = ["ninja", "-C", self.build_temp, "-t", "compdb", "compile"]
-            parts = {os.path.abspath(unit): sources for unit, sources in self._units.items()}
             entries = [
                 {**entry, "file": str(source), "command": entry["command"].replace(entry["file"], str(source))}
                 for entry in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-                for source in parts[entry["file"]]
+                for source in self._units[entry["file"]]
             ]
             target.write_text(json.dumps(entries, indent=1))
 
 
 def compile_to(target: Path) -> None:
-    """Uses the folder of `target` as scratch space."""
+    """For this machine alone. It uses the folder of `target` as scratch space."""
     os.chdir(extension.CSRC.parent)
     build = StampedBuild(Distribution({"ext_modules": [describe()]}))
+    build.plan = extension.first_import_units
     build.build_lib = build.build_temp = str(target.parent)
     build.ensure_finalized()
     build.run()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import CSRC, PACKAGE, BuildError, digest
+from . import CSRC, PACKAGE, BuildError, digest, units
 
 NAME = "safe_ops._C"
 FLAGS = [
@@ -55,8 +55,12 @@ def file_name(key: str | None = None) -> str:
 
 
 def cache_key() -> str:
-    # One home directory may serve machines with different C libraries.
-    return digest([], *platform.libc_ver(), file_name())
+    # One home directory may serve machines with different C libraries and processors.
+    return digest([], *platform.libc_ver(), units.instruction_set(), file_name())
+
+
+def first_import_units() -> list[units.Unit]:
+    return units.for_this_machine(max(units.jobs() - 1, 1))  # the CPU's kernels keep one core busy
 
 
 def check_tools() -> None:
@@ -78,6 +82,7 @@ def command(target: Path) -> tuple[list[str], dict[str, str]]:
     environment = {
         **os.environ,
         "SAFE_OPS_NATIVE": "off",
+        "MAX_JOBS": str(units.jobs()),
         # The child must find this torch and this package, and ninja even if the environment is not activated.
         "PYTHONPATH": os.pathsep.join([*map(os.path.abspath, sys.path), str(PACKAGE.parent)]),
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]),

@@ -40,7 +40,7 @@ def _gpus() -> str:
 def _saved_tensors() -> str:
     if native.can_watch:
         return "copied only when overwritten"
-    return "copied when saved, and never recomputed" + (" (torch 2.13 lifts both limits)" if extension else "")
+    return "copied when saved, and never recomputed"
 
 
 def facts() -> dict[str, str]:

@@ -1,0 +1,68 @@
+// Operators that write without first taking a mutable pointer, so that the barrier has to be set off for them.
+#include "../launch/devices.h"
+#include "../saved/reading.h"
+#include "../saved/watch.h"
+#include "in_front.h"
+
+namespace safe_ops::intercept {
+namespace {
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
+  } else if (value.isTensor() && value.toTensor().defined() && is_ordinary(value.toTensor())) {
+    visit(value.toTensor());
+  }
+}
+
+bool is_written_list(const c10::Argument& argument) {
+  return argument.type()->kind() == c10::TypeKind::ListType && argument.alias_info() &&
+         argument.alias_info()->isWrite();
+}
+
+// On a GPU, the foreach operators and the fused optimizers write through constant pointers.
+void writes_lists(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  const auto values = torch::jit::last(*stack, arguments.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!is_written_list(arguments[i])) continue;
+    for_each_tensor(values[i], [](const Tensor& tensor) {
+      if (!tensor.is_cpu()) saved::give_up_barrier(tensor);
+    });
+  }
+  op.redispatchBoxed(to_backend(keys), stack);
+}
+
+// A collective works on a stream or a thread of its own, and takes its pointers only after that has been told to go. A
+// copy made at that point would race with the write. Their schemas mark nothing as written, so it goes by the names.
+void collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  const auto values = torch::jit::last(*stack, arguments.size());
+  const bool sends = op.operator_name().name == "c10d::send";
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!sends && arguments[i].name().rfind("input", 0) != 0) for_each_tensor(values[i], &saved::expect_write);
+  }
+  saved::Reading reading;
+  for (const c10::IValue& value : values) for_each_tensor(value, [&](const Tensor& tensor) { reading.add(tensor); });
+  op.redispatchBoxed(to_backend(keys), stack);
+}
+
+}  // namespace
+
+void observe_writers(torch::Library& below) {
+  torch::Library& distributed = library_at(c10::DispatchKey::BackendSelect, "c10d");
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (!op || op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
+    const auto& arguments = op->schema().arguments();
+    if (name.getNamespace() == "c10d") {
+      distributed.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&collective>());
+    } else if (name.getNamespace() == "aten" && op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
+               std::any_of(arguments.begin(), arguments.end(), is_written_list)) {
+      below.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&writes_lists>());
+    }
+  }
+}
+
+}  // namespace safe_ops::intercept
