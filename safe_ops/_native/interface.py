@@ -109,6 +109,8 @@ class Extension(Native, Protocol):
 
     __file__: str
 
+    def __hash__(self) -> int: ...
+
     def activations(self) -> dict[str, int]:
         """The C++ table: each kind, with its number of parameters."""
 
