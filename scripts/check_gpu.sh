@@ -3,14 +3,15 @@
 # stay under 10 minutes. A step that fails does not stop the later ones, unless it is the build.
 #
 # Usage: scripts/check_gpu.sh [LOG]
-# It needs torch, setuptools, ninja, tqdm, pytest and hypothesis, g++ and a CUDA toolkit. PYTHON picks the interpreter.
+# It needs torch, setuptools, ninja, tqdm, pytest and hypothesis, and g++. PYTHON picks the interpreter.
 set -uo pipefail
 log=$(realpath -m "${1:-${OUT:-.}/check_gpu.log}")
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} SAFE_OPS_NATIVE=required
-unset TORCH_CUDA_ARCH_LIST # the visible GPUs are enough
-verdicts=()
+unset TORCH_CUDA_ARCH_LIST # the kernels are compiled as they are used
+verdicts=() workers=()
+if "$python" -c 'import xdist' 2>/dev/null; then workers=(--numprocesses=8); fi
 
 step() {
   local name=$1 limit=$2 start=$SECONDS verdict=passed
@@ -31,21 +32,21 @@ sanitizer() {
   for candidate in compute-sanitizer "${CUDA_HOME:-/usr/local/cuda}/bin/compute-sanitizer"; do
     command -v "$candidate" && return
   done
-  echo compute-sanitizer
 }
 
 steps() {
   step gpu 15 "$python" -c 'import torch; print(torch.__version__, torch.cuda.get_device_name())' || return
-  step build 150 "$python" setup.py --quiet build_ext --inplace || return
-  step check 20 "$python" -m safe_ops check --device cuda
-  step tests 100 "$python" -m pytest -q -m cuda --tb=short --continue-on-collection-errors
+  step build 100 "$python" setup.py --quiet build_ext --inplace || return
+  step check 40 "$python" -m safe_ops check --device cuda
+  step tests 210 "$python" -m pytest -q "${workers[@]}" -m cuda --tb=short --continue-on-collection-errors
   # With torch's caching allocator, an access past the end of a tensor would still land in allocated memory.
   for tool in memcheck racecheck; do
-    step $tool 45 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$(sanitizer)" --tool $tool --error-exitcode 1 \
+    [[ $(sanitizer) ]] || { verdicts+=("$tool: skipped, for want of compute-sanitizer") && continue; }
+    step $tool 35 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "$(sanitizer)" --tool $tool --error-exitcode 1 \
       --kernel-name kns=safe_ops "$python" -m safe_ops check --device cuda
   done
-  step kernels 110 "$python" scripts/kernel_times.py
-  step bench 90 "$python" -m safe_ops bench --device cuda --op bn_relu bn_add_relu --peers compile \
+  step kernels 85 "$python" scripts/kernel_times.py
+  step bench 60 "$python" -m safe_ops bench --device cuda --op bn_relu bn_add_relu --peers compile \
     --shape 128,256,56,56 16,256,14,14 --layout channels_last --dtype bfloat16
 }
 

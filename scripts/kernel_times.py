@@ -1,7 +1,4 @@
-"""Splits the device time of BatchNorm + add + ReLU into kernels and copies, for safe_ops, stock and torch.compile.
-
-Before torch 2.13 a saved tensor is copied up front. That copy is in `safe_ops bench`'s figures, and apart here.
-"""
+"""Splits the device time of BatchNorm + add + ReLU into kernels and copies, for safe_ops, stock and torch.compile."""
 
 import argparse
 from collections.abc import Callable

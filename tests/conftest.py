@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 import standin
 import torch
-from support import CPU, native
+from support import CPU, native, needs_gpu
 
 import safe_ops
 from safe_ops._native.loader import extension
@@ -66,14 +66,12 @@ def _on_backend(request):
     assert counter() > before, "no native kernel ran"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
 def anywhere(request):
     """Runs a test again with the GPU as the place of new tensors and modules, in full precision."""
     if request.param == "cpu":
         yield
         return
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
     with warnings.catch_warnings():
         # It is deprecated, but its successor is a mode, under which every call takes another path.
         warnings.simplefilter("ignore")
@@ -119,6 +117,7 @@ def verified():
 def either_path(request):
     if request.param == "fallback":
         request.getfixturevalue("no_kernels")
+    return request.param
 
 
 def pytest_collection_modifyitems(items):

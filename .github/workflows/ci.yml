@@ -21,8 +21,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          # The CUDA source includes no PyTorch header, so one job is enough for it, the linters and the wheel.
+          # The CUDA kernels include no PyTorch header, so one job is enough for them, the linters and the wheel.
           - { torch: 2.14.1, python: "3.11", everything: true }
+          - { torch: 2.8.0, python: "3.11" }
           - { torch: 2.11.0, python: "3.12" }
           - { torch: 2.13.0, python: "3.11" }
           - { torch: 2.16.0, python: "3.13" }
@@ -40,16 +41,15 @@ jobs:
         with:
           path: |
             ~/.cache/ccache
-            build/emulation
-          key: build-${{ matrix.torch }}-${{ hashFiles('csrc/**', 'tests/emulation/**') }}
+            build/standin
+            ~/.cache/safe_ops
+          key: build-${{ matrix.torch }}-${{ hashFiles('csrc/**', 'tests/standin/**') }}
           restore-keys: build-${{ matrix.torch }}-
       - name: Lint, test, and build a wheel
         if: matrix.everything
-        run: |
-          conda create --yes --prefix "$RUNNER_TEMP/cuda" --override-channels --channel conda-forge cuda-nvcc=13.0
-          PATH="$PATH:$RUNNER_TEMP/cuda/bin" .ci/run
+        run: .ci/run
       - name: Test
         if: ${{ !matrix.everything }}
         run: |
           echo "torch==${{ matrix.torch }}" > "$RUNNER_TEMP/constraints.txt"
-          PIP_CONSTRAINT="$RUNNER_TEMP/constraints.txt" ./run test --ignore tests/native/test_cuda_source.py
+          PIP_CONSTRAINT="$RUNNER_TEMP/constraints.txt" ./run test --ignore tests/native/test_cuda_kernels.py

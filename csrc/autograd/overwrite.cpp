@@ -36,11 +36,6 @@ Overwrite::Overwrite(const Tensor& target, bool recording, bool by_our_op) {
   }
   // The kernels for Apple's GPUs take no mutable pointer to what they write.
   if (target.is_mps() && is_ordinary(target)) saved::storage_of(target)->mutable_data();
-  if (!compat::Callback::kAlwaysCalls && is_ordinary(target)) {  // then the barrier may not tell the claims
-    const saved::Lock held = saved::lock_barriers();
-    if (auto* barrier = saved::Barrier::find(saved::storage_of(target)))
-      saved::Claim::note_access(*barrier, /*is_write=*/true);
-  }
 }
 
 void Overwrite::recorded(const Tensor& target) {

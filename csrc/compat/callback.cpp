@@ -10,6 +10,7 @@
 
 #include <c10/core/impl/COWDeleter.h>
 
+#include <array>
 #include <deque>
 #include <unordered_map>
 
@@ -27,8 +28,16 @@ template struct Expose<References, ReferencesPointer, &Context::refcount_>;
 // However many threads write at once, none gives up the last.
 constexpr int64_t kAmpleReferences = 1 << 30;
 
-// How many traps are searched for orphans each time one is set. A round of all of them then takes a layer or two.
-constexpr size_t kTrapsSearched = 32;
+// Each time a trap is laid, the latest ones are searched for orphans, since FSDP frees a layer's weights just after it
+// has saved them, and a few of the others in turn.
+constexpr size_t kLatestSearched = 128, kOthersSearched = 8;
+
+// Shared, pinned and borrowed memory have contexts of their own, by which PyTorch knows them.
+bool can_be_dressed(c10::StorageImpl& storage) {
+  const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  const bool is_simple = data && data.get() == data.get_context() && storage.allocator();
+  return is_simple && (data.device().is_cpu() || data.device().is_cuda());
+}
 
 // Swaps what owns the storage's memory, and does not run the old deleter.
 void change_owner(c10::StorageImpl& storage, void* context, c10::DeleterFnPtr deleter) {
@@ -45,12 +54,15 @@ class Callback::Trap final : public c10::Allocator {
  public:
   static Trap* lay(c10::StorageImpl& storage, Function function, Orphans& orphans) {
     static auto& all = *new std::deque<Trap>;
-    static size_t searched = 0;
-    for (size_t i = 0; i < std::min(kTrapsSearched, all.size()); ++i) all[++searched % all.size()].free_orphan(orphans);
+    static std::array<Trap*, kLatestSearched> latest = {};
+    static size_t laid = 0, searched = 0;
+    for (size_t i = 0; i < std::min(laid, kLatestSearched); ++i) latest[i]->free_orphan(orphans);
+    for (size_t i = 0; i < std::min(all.size(), kOthersSearched); ++i)
+      all[++searched % all.size()].free_orphan(orphans);
 
     std::deque<Trap*>& spare = spares(storage.allocator());
     if (spare.empty()) spare.push_back(&all.emplace_back(storage.allocator()));
-    Trap* trap = spare.front();
+    Trap* trap = latest[laid++ % kLatestSearched] = spare.front();
     spare.pop_front();
     const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
     trap->catch_ = {&storage, function, data.get(), data.get_deleter(), data.device()};
@@ -70,7 +82,7 @@ class Callback::Trap final : public c10::Allocator {
     spares(inner_).push_back(this);
   }
 
-  // A resize comes here too, but with no reference given up. PyTorch never runs the deleter of what the answer
+  // A resize comes here too, but with no reference given up. PyTorch does not run the deleter of what the answer
   // replaces, so the answer owns the memory even if the trap has been lifted meanwhile.
   c10::DataPtr allocate(size_t bytes) override {
     const Catch caught = catch_;
@@ -120,20 +132,24 @@ class Callback::Trap final : public c10::Allocator {
   Catch catch_;
 };
 
-// Shared, pinned and borrowed memory have contexts of their own, by which PyTorch knows them.
 bool Callback::can_be_set(c10::StorageImpl& storage) {
-  const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
-  return data && data.get() == data.get_context() && storage.allocator() &&
-         (data.device().is_cpu() || data.device().is_cuda());
+  return !cow::is_cow_data_ptr(storage._mutable_data_ptr_no_checks());
+}
+
+bool Callback::hears_of_raw_pointers(c10::StorageImpl& storage) {
+  return can_be_dressed(storage) || !can_be_set(storage);
 }
 
 bool Callback::is_set(c10::StorageImpl& storage) const {
-  return context_ && storage._mutable_data_ptr_no_checks().cast_context<Context>(&cow::cow_deleter) == context_;
+  return is_bare_ ||
+         (context_ && storage._mutable_data_ptr_no_checks().cast_context<Context>(&cow::cow_deleter) == context_);
 }
 
 void Callback::set(c10::StorageImpl& storage, Function function, bool must_call, Orphans& orphans) {
   clear(storage, orphans);
-  if (must_call) {
+  if (!can_be_dressed(storage)) {
+    is_bare_ = true;
+  } else if (must_call) {
     trap_ = Trap::lay(storage, function, orphans);
     context_ = trap_->context;
   } else {
@@ -146,7 +162,8 @@ void Callback::set(c10::StorageImpl& storage, Function function, bool must_call,
 void Callback::clear(c10::StorageImpl& storage, Orphans& orphans) {
   if (trap_) {
     trap_->lift(storage, orphans);
-  } else if (auto* context = static_cast<Context*>(context_); is_set(storage) && context->*member(References()) == 1) {
+  } else if (auto* context = static_cast<Context*>(context_);
+             context && is_set(storage) && context->*member(References()) == 1) {
     auto memory = std::get<Context::LastReference>(context->decrement_refcount());
     change_owner(storage, memory.get(), memory.get_deleter());
     memory.release();

@@ -24,6 +24,7 @@ class Callback {
   static constexpr bool kAlwaysCalls = true;
 
   static bool can_be_set(c10::StorageImpl& storage) { return !storage.has_materializer(); }
+  static bool hears_of_raw_pointers(c10::StorageImpl&) { return true; }
   bool is_set(c10::StorageImpl& storage) const { return storage.has_materializer(); }
 
   // Where it must call, the caller keeps the storage alive until it is cleared.
@@ -47,6 +48,7 @@ class Callback {
   static constexpr bool kAlwaysCalls = false;
 
   static bool can_be_set(c10::StorageImpl& storage);
+  static bool hears_of_raw_pointers(c10::StorageImpl& storage);  // this one needs no lock
   bool is_set(c10::StorageImpl& storage) const;
   void set(c10::StorageImpl& storage, Function function, bool must_call, Orphans& orphans);
   void clear(c10::StorageImpl& storage, Orphans& orphans);
@@ -55,6 +57,7 @@ class Callback {
   class Trap;
   void* context_ = nullptr;
   Trap* trap_ = nullptr;
+  bool is_bare_ = false;  // the storage is as it was, and only announced writes are heard of
 };
 
 #endif

@@ -1,5 +1,6 @@
 // Puts a kernel below autograd for each operator that has a rule, on any device. An output is therefore tagged before
 // the operator's own node saves it, and after that node has saved the inputs.
+#include "../compat/callback.h"
 #include "../recompute/rules.h"
 #include "in_front.h"
 #include "intercept.h"
@@ -23,7 +24,10 @@ class TaggingKernel final : public c10::OperatorKernel {
       : rule_(*ruled.rule), later_(c10::DispatchKeySet::FULL_AFTER, key_for(ruled.op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-    const auto stock = [&] { op.redispatchBoxed(keys & later_, stack); };
+    const auto stock = [&] {
+      if (!compat::Callback::kAlwaysCalls) announce_writes(op, *stack);
+      op.redispatchBoxed(keys & later_, stack);
+    };
     recompute::is_tagging(rule_) ? recompute::run_and_tag(rule_, op, *stack, stock) : stock();
   }
 
@@ -40,7 +44,8 @@ torch::CppFunction shortcut(const RuledOperator& ruled) {
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<TaggingKernel>(ruled));
   return torch::CppFunction([op = ruled.op.typed<Result(Arguments...)>(), rule = ruled.rule, later, boxed](
                                 c10::DispatchKeySet keys, Arguments... arguments) -> Result {
-    if (!recompute::is_tagging(*rule)) return op.redispatch(keys & later, arguments...);
+    constexpr bool announces = std::is_reference_v<Result> && !compat::Callback::kAlwaysCalls;
+    if (!announces && !recompute::is_tagging(*rule)) return op.redispatch(keys & later, arguments...);
     return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys, arguments...);
   });
 }

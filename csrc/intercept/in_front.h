@@ -31,6 +31,7 @@ inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
 
 // What the files of this folder share.
 void around_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
+void announce_writes(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
 void observe_readers(torch::Library& below);
 void observe_writers(torch::Library& below);
 void observe_views();

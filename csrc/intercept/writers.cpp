@@ -1,8 +1,9 @@
-// Operators that write without first taking a mutable pointer, so that the barrier has to be set off for them.
+// Operators whose writes the barrier would hear of too late or not at all, so that it is set off for them.
 #include "../launch/devices.h"
 #include "../saved/reading.h"
 #include "../saved/watch.h"
 #include "in_front.h"
+#include "intercept.h"
 
 namespace safe_ops::intercept {
 namespace {
@@ -16,21 +17,26 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-bool is_written_list(const c10::Argument& argument) {
-  return argument.type()->kind() == c10::TypeKind::ListType && argument.alias_info() &&
-         argument.alias_info()->isWrite();
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
-// On a GPU, the foreach operators and the fused optimizers write through constant pointers.
-void writes_lists(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+// On a GPU, the foreach operators and the fused optimizers write through constant pointers. Before torch 2.13, every
+// writer is announced: see saved::announce_write.
+bool needs_announcing(const c10::OperatorHandle& op) {
   const auto& arguments = op.schema().arguments();
-  const auto values = torch::jit::last(*stack, arguments.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (!is_written_list(arguments[i])) continue;
-    for_each_tensor(values[i], [](const Tensor& tensor) {
-      if (!tensor.is_cpu()) saved::give_up_barrier(tensor);
-    });
+  if (!compat::Callback::kAlwaysCalls) {
+    return std::any_of(arguments.begin(), arguments.end(), is_written) && !op.hasTag(at::Tag::inplace_view) &&
+           op.hasKernelForDispatchKey(c10::DispatchKey::Autograd);
   }
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
+         std::any_of(arguments.begin(), arguments.end(), [](const c10::Argument& argument) {
+           return is_written(argument) && argument.type()->kind() == c10::TypeKind::ListType;
+         });
+}
+
+void writer(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  announce_writes(op, *stack);
   op.redispatchBoxed(to_backend(keys), stack);
 }
 
@@ -50,17 +56,25 @@ void collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
 
 }  // namespace
 
+void announce_writes(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  const auto& arguments = op.schema().arguments();
+  const auto values = torch::jit::last(stack, arguments.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (is_written(arguments[i])) for_each_tensor(values[i], &saved::give_up_barrier);
+  }
+}
+
 void observe_writers(torch::Library& below) {
+  // The in-place operators that have rules need the same place in the dispatcher, so their kernels do both jobs.
+  if (!compat::Callback::kAlwaysCalls) observe_cheap_ops(/*products=*/true);
   torch::Library& distributed = library_at(c10::DispatchKey::BackendSelect, "c10d");
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
     if (!op || op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect)) continue;
-    const auto& arguments = op->schema().arguments();
     if (name.getNamespace() == "c10d") {
       distributed.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&collective>());
-    } else if (name.getNamespace() == "aten" && op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
-               std::any_of(arguments.begin(), arguments.end(), is_written_list)) {
-      below.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&writes_lists>());
+    } else if (name.getNamespace() == "aten" && needs_announcing(*op)) {
+      below.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&writer>());
     }
   }
 }

@@ -72,6 +72,7 @@ Tensor normalize(const Layout& layout, const Tensor& x, const Tensor& residual, 
   const bool is_empty = x.numel() == 0;
   const Tensor row = is_empty ? empty_vector(channels, x.scalar_type(), x.device()).zero_() : Tensor();
   Forward call{layout.dtype(), is_empty ? Shape{1, channels, 1} : layout.by_channel()};
+  saved::announce_write(y);
   call.y = mutable_address(is_empty ? row : y);
   call.stages[0] = {address(is_empty ? row : x), norm.constants, args.act};
   call.residual = is_empty ? nullptr : address(residual);

@@ -19,6 +19,7 @@ Tensor run(const Output& output, const Layout& layout, const Tensor& input, cons
   const Tensor x = layout.conform(input);
   const Tensor y = output.buffer_for(x, layout);
   Forward call{layout.dtype(), layout.flat()};
+  saved::announce_write(y);
   call.y = y.mutable_data_ptr();  // first: it can move a copy-on-write tensor
   call.stages[0] = {address(x), nullptr, act};
   call.residual = address(other);

@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
-#include "../compat/callback.h"
 #include "../intercept/intercept.h"
 #include "../recompute/offers.h"
 #include "../recompute/slot.h"
@@ -120,7 +119,7 @@ py::object bind(PyMethodDef& method, const py::object& self) {
 
 py::tuple make_hooks(bool route, bool recompute, bool more, bool converted, py::object settings,
                      py::object on_parameter) {
-  route || !compat::Callback::kAlwaysCalls ? intercept::observe_writes() : intercept::observe_shape_changes();
+  route ? intercept::observe_writes() : intercept::observe_shape_changes();
   if (recompute) intercept::observe_cheap_ops(more);
   const saved::Scope scope{route, recompute, recompute && more, converted, /*unlock=*/route};
   const auto self =

@@ -10,6 +10,7 @@ namespace safe_ops::recompute {
 // parameter's memory between forward and backward, through a second tensor that it has on the same storage.
 bool may_change_unseen(const Tensor& tensor) {
   if (tensor.is_inference() || !tensor.storage().resizable()) return true;
+  if (!compat::Callback::hears_of_raw_pointers(*saved::storage_of(tensor))) return true;
   if (!saved::host.is_parameter(tensor)) return false;
   const int64_t owners = compat::native_references(saved::storage_of(tensor)) - saved::watches_on(tensor);
   return owners > (tensor.is_view() ? 2 : 1) && saved::host.is_distributed();

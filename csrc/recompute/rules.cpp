@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "../math/activations.h"
+
 namespace safe_ops::recompute {
 namespace {
 
@@ -20,7 +22,6 @@ constexpr Rule kRules[] = {
     {"neg", Rule::Plain, 1},
     {"relu", Rule::Plain, 1},
     {"masked_fill", Rule::Plain, 1},
-    {"leaky_relu", Rule::Plain, 1.5},
     {"hardswish", Rule::Plain, 1},
     {"_prelu_kernel", Rule::Plain, 1},
     {"glu", Rule::Plain, 1.5},
@@ -110,6 +111,10 @@ std::vector<RuledOperator> find_ruled_operators() {
   std::vector<std::pair<c10::OperatorHandle, std::string>> candidates;  // each with its name, less a final underscore
   std::unordered_map<std::string, const Rule*> by_name;
   for (const Rule& rule : kRules) by_name.emplace(rule.name, &rule);
+  // Older versions do not tag all of these as pointwise.
+#define SAFE_OPS_ROW(kind, name, ...) by_name.emplace(name, &kPointwise);
+  SAFE_OPS_ACTIVATIONS(SAFE_OPS_ROW)
+#undef SAFE_OPS_ROW
   for (const c10::OperatorName& full : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = full.name.rfind("aten::", 0) == 0 ? c10::Dispatcher::singleton().findSchema(full) : std::nullopt;
     if (!op || !can_have_rule(*op)) continue;

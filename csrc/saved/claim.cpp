@@ -117,14 +117,14 @@ void Claim::sweep() {
   }
 }
 
-void Claim::note_access(Barrier& barrier, bool is_write) {
+void Claim::note_access(Barrier& barrier) {
   for (auto next = barrier.claims.begin(); next != barrier.claims.end();) {
     Claim& claim = **next++;
     claim.access_ = present_access();
     claim.held_ = has_holders(barrier);
     barrier.accessed.splice(barrier.accessed.end(), barrier.claims, claim.place_);
     count_accessed_claims(+1);
-    if (!is_write && unsettled.size() < kMostUnsettled) unsettled.push_back(claim.weak_from_this());
+    if (unsettled.size() < kMostUnsettled) unsettled.push_back(claim.weak_from_this());
   }
 }
 

@@ -52,7 +52,7 @@ class Claim : public std::enable_shared_from_this<Claim> {
   static void settle();
 
   // Call the rest with the lock held.
-  static void note_access(Barrier& barrier, bool is_write);  // if not, it may yet turn out to have only read
+  static void note_access(Barrier& barrier);
   static void note_no_write(Barrier& barrier, uint32_t before, uint32_t after);
 
   // The claims whose write came after a node was recorded, the latest first.

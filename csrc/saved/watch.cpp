@@ -136,7 +136,7 @@ void Watch::before_write(c10::StorageImpl* storage) {
     Lock held = lock_barriers();
     Barrier* barrier = Barrier::find(storage);
     if (!barrier) return;
-    Claim::note_access(*barrier, /*is_write=*/false);
+    Claim::note_access(*barrier);
     for (Watch* watch : barrier->armed) {
       if (!keeps_values || !barrier->is_unmoved() || watch->overwritten()) continue;
       if (auto alive = watch->weak_from_this().lock()) {
@@ -293,9 +293,14 @@ void give_up_barrier(const Tensor& tensor) {
   Lock held = lock_barriers();
   Barrier* barrier = Barrier::find(storage_of(tensor));
   if (!barrier) return;
-  if (!barrier->is_up()) return barrier->lower();
+  const bool is_up = barrier->is_up();
+  if (!is_up) barrier->lower();
   held.unlock();
-  storage_of(tensor)->mutable_data();  // runs the callback, and then removes it
+  if (!compat::Callback::kAlwaysCalls) {
+    Watch::before_write(storage_of(tensor));
+  } else if (is_up) {
+    storage_of(tensor)->mutable_data();  // runs the callback, and then removes it
+  }
 }
 
 }  // namespace safe_ops::saved

@@ -112,4 +112,10 @@ void expect_write(const Tensor& tensor);
 // Makes a storage's watches copy now, and frees its callback for another use.
 void give_up_barrier(const Tensor& tensor);
 
+// Every operator calls this just before it writes. Older versions' own way to the callback is missing for some memory,
+// forbidden inside a parallel loop, and unsafe for two threads at once, so it is left to raw pointers.
+inline void announce_write(const Tensor& tensor) {
+  if (!compat::Callback::kAlwaysCalls) give_up_barrier(tensor);
+}
+
 }  // namespace safe_ops::saved

@@ -36,6 +36,7 @@ if hasattr(os, "register_at_fork"):
 def prepare_on_first_use(self_check: SelfCheck) -> None:
     # The extension asks, since under patch() a call reaches it through the dispatcher without passing through Python.
     if loader.extension:
+        cuda.source()
         loader.extension.on_first_use("cuda", lambda device: prepare(device, self_check))
 
 

@@ -1,5 +1,6 @@
 """The barrier leaves a storage as it found it. Before torch 2.13 it dresses the storage as a copy-on-write one."""
 
+import io
 import threading
 
 import pytest
@@ -26,6 +27,13 @@ def test_a_write_keeps_the_address_and_costs_one_copy():
         y.detach().zero_().add_(1)
     assert (y.data_ptr(), copied()) == (address, y.nbytes)
     assert_same(torch.autograd.grad(z.sum(), x)[0], x.detach().cos())
+
+
+def test_a_raw_pointer_sets_it_off_too():
+    y = leaf(SIZE).clone()
+    with safe_ops.guard(), growth(native.bytes_copied) as copied:
+        _saver = y.sin()
+        assert y.data_ptr() == y.data_ptr() and copied() == y.nbytes
 
 
 def test_nothing_is_left_on_a_parameter_once_the_graph_has_gone():
@@ -56,27 +64,44 @@ def test_memory_that_a_resize_gives_up_is_freed_while_the_graph_lives():
         return outputs
 
     with safe_ops.guard():
-        assert held_bytes(step) < 200 * x.nbytes / 2
+        assert held_bytes(step) < 2 * x.nbytes
+
+
+def loaded(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
 OWNERS = {
+    "loaded": loaded,
     "shared": torch.Tensor.share_memory_,
     "numpy": lambda t: torch.from_numpy(t.numpy()),
     "lazy": torch._lazy_clone,
 }
 
 
+WRITES = {
+    "in_place": torch.Tensor.zero_,
+    "with_a_rule": lambda t: t.mul_(3),
+    "out": lambda t: torch.neg(t, out=t),
+    "foreach": lambda t: torch._foreach_neg_([t]),
+    "ours": safe_ops.functional.relu_,
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 @pytest.mark.parametrize("kind", OWNERS)
-def test_memory_with_another_owner_stays_what_it_is(kind):
+def test_memory_with_another_owner_stays_what_it_is(kind, write):
     original = torch.randn(SIZE, dtype=torch.float64)
     data = OWNERS[kind](original)
     x, expected = leaf(SIZE), original.clone()
-    with safe_ops.guard():
+    with safe_ops.guard(), growth(native.bytes_copied) as copied:
         y = x * data
+    assert copied() == (data.nbytes if kind == "lazy" else 0)
     assert (data.is_shared(), is_dressed(data)) == (kind == "shared", kind == "lazy")
-    data.zero_()
+    write(data)
     assert_same(torch.autograd.grad(y.sum(), x)[0], expected)
-    assert_same(original, expected if kind == "lazy" else data)
+    assert_same(original, expected if kind in ("lazy", "loaded") else data)
 
 
 def test_a_storage_that_borrows_the_allocator_gets_memory_of_its_own():

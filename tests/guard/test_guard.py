@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support import CONFLICT, CPU, assert_same, growth, held_bytes, leaf, native, needs_watch
+from support import CONFLICT, CPU, assert_same, growth, held_bytes, leaf, native, needs_gpu, needs_watch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -59,7 +59,7 @@ def test_a_saved_tensor_survives(write, view, anywhere):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@needs_gpu
 def test_a_write_on_another_stream():
     data = torch.randn(1 << 22, device="cuda")
     expected, seen, stream = data.clone(), saving(data), torch.cuda.Stream()

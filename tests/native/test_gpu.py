@@ -6,7 +6,7 @@ import warnings
 import pytest
 import standin
 import torch
-from support import CPU, growth, leaf, native
+from support import CPU, growth, leaf, native, needs_gpu
 
 import safe_ops
 from safe_ops import functional as F
@@ -62,6 +62,12 @@ def test_prebuilt_kernels_are_used(compilations, monkeypatch):
     cuda.prebuild(cuda.PACKAGE, ["sm_80"])
     assert cuda.kernel(RELU, "sm_80").startswith(b"\x7fELF") and compilations == [(RELU, "sm_80")]
     assert [folder.parents[1] for folder in cuda.built_folders()] == [cuda.PACKAGE]
+
+
+@needs_nvrtc
+def test_an_upgrade_during_a_job_does_not_reach_its_kernels(compilations, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda, "ENTRY", tmp_path / "gone")
+    assert RELU.encode() in cuda.kernel(RELU, "compute_80") and compilations
 
 
 @needs_nvrtc
@@ -214,7 +220,7 @@ def test_the_check_command_refuses_a_device_it_cannot_use(name, capsys):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@needs_gpu
 class TestOnAGpu:
     @staticmethod
     def step(x):

@@ -19,7 +19,6 @@ from safe_ops._native.build import BuildError, cache, extension, units
 # Builds argv[1] without importing torch. Its "compiler" counts its runs, and waits for a line on the FIFO argv[2].
 BUILDER = textwrap.dedent(f"""
     import sys
-import sysconfig
     from pathlib import Path
     sys.path.insert(0, {str(build.PACKAGE / "_native")!r})
     from build import cache

@@ -199,8 +199,9 @@ def test_a_whole_batch_of_one_value_or_none(kernels):
 def test_bad_input_gives_stocks_errors():
     with pytest.raises(RuntimeError, match="running_mean should contain 4 elements not 3"):
         nn.SyncBatchNorm(3)(torch.randn(2, 4))
-    with pytest.raises(ValueError, match="eps must be positive"):
-        nn.SyncBatchNorm(3, eps=0)(torch.randn(2, 3))
+    if torch.__version__ >= "2.10":  # earlier ones take any eps
+        with pytest.raises(ValueError, match="eps must be positive"):
+            nn.SyncBatchNorm(3, eps=0)(torch.randn(2, 3))
     with pytest.raises(RuntimeError, match="dtype"):
         nn.SyncBatchNorm(3)(torch.randn(2, 3).double())
 

@@ -8,6 +8,7 @@ from torch.autograd import gradgradcheck
 
 from safe_ops import functional as F
 from safe_ops import nn
+from safe_ops._torch.fallback import SHOWS_SAVED_TENSORS
 
 
 @pytest.mark.parametrize("producer", [torch.neg, torch.tanh], ids=["neg", "tanh"])
@@ -70,8 +71,9 @@ def test_nothing_is_copied_when_nothing_saved_the_input(shape):
     assert held_bytes(lambda: model(x)) < 1.05 * x.nbytes
 
 
-@pytest.mark.usefixtures("either_path")
-def test_the_copy_is_freed_by_backward():
+def test_the_copy_is_freed_by_backward(either_path):
+    if either_path == "fallback" and not SHOWS_SAVED_TENSORS:
+        pytest.skip("with this torch the fallback spares nothing")
     x = leaf(1 << 14)
 
     def step():

@@ -43,6 +43,6 @@ def test_the_readme_opens_with_a_failure_and_its_cure():
 
 
 def test_every_replaced_attribute_is_documented():
-    names = [place[1] for name, place in vars(patches).items() if name.isupper()]
+    names = [place[-1] for name, place in vars(patches).items() if name.isupper()]
     table = (ROOT / "docs" / "architecture.md").read_text().partition("## Every patch")[2]
     assert names and [name for name in names if f"{name}`" not in table] == []

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, channels_last, consume, growth, leaf, name_of, native, needs_watch, recipe_events
+from support import (
+    assert_same,
+    channels_last,
+    consume,
+    growth,
+    leaf,
+    name_of,
+    native,
+    needs_gpu,
+    needs_watch,
+    recipe_events,
+)
 from support.rules import CHEAP, ON_GPU, PRODUCTS, weights
 
 import safe_ops
@@ -12,7 +23,7 @@ pytestmark = [needs_watch, pytest.mark.usefixtures("any_size", "verified")]
 CALLS = CHEAP | PRODUCTS
 DEVICES = [
     "cpu",
-    pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]),
+    pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu]),
 ]
 
 
@@ -60,7 +71,7 @@ def test_the_output_is_rebuilt_bit_for_bit(row, dtype, arrange, where, no_kernel
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@needs_gpu
 @pytest.mark.parametrize("row", ON_GPU)
 def test_the_rules_that_only_a_gpu_has(row):
     if row == ("cudnn_batch_norm" if torch.version.hip else "miopen_batch_norm"):

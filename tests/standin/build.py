@@ -1,5 +1,6 @@
 """Builds the stand-in's three libraries. They are kept under build/standin, by their sources and flags."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -32,7 +33,10 @@ def runtime():
     # Only Triton's wheel has the headers in crt/, which the runtime's own include.
     folders = [*sorted(SITE.glob("nvidia/*/include")), SITE / "triton/backends/nvidia/include"]
     options = [*(f"-isystem{folder}" for folder in folders), "-Wl,-soname,libcuda.so.1,--no-as-needed", str(driver())]
-    return _build("libcuda.so.1", [HERE / "runtime.cpp", HERE / "libraries.cpp"], *options, generate=_stubs)
+    library = _build("libcuda.so.1", [HERE / "runtime.cpp", HERE / "libraries.cpp"], *options, generate=_stubs)
+    with contextlib.suppress(FileExistsError):
+        library.with_suffix("").symlink_to(library.name)  # the name by which an older Triton links it
+    return library
 
 
 def _symbols(*arguments):

@@ -23,6 +23,7 @@ KINKS = {row.function: row.kinks for row in TABLE}
 CONFLICT = "modified by an inplace operation"
 
 needs_watch = pytest.mark.skipif(not native.can_watch, reason="this torch cannot watch a storage")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 

@@ -88,6 +88,8 @@ def findings(part, parts, limit):
     for op in op_db[part::parts]:
         if not op.supports_autograd or torch.float32 not in op.supported_backward_dtypes("cpu"):
             continue
+        if op.name == "linalg.lstsq" and torch.__version__ < "2.11":
+            continue  # stock's own results differ from call to call
         for sample in itertools.islice(op.sample_inputs("cpu", torch.float32, requires_grad=True), limit):
             arguments = sample.input, sample.args, sample.kwargs
             expected = None

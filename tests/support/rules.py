@@ -36,7 +36,6 @@ CHEAP = {
     "neg": torch.neg,
     "relu": torch.relu,
     "masked_fill": lambda x: x.masked_fill(x[0, 0] > 0, 0.5),
-    "leaky_relu": F.leaky_relu,
     "hardswish": F.hardswish,
     "_prelu_kernel": lambda x: F.prelu(x, weights(x, 4)),
     "glu": lambda x: F.glu(x, 1),

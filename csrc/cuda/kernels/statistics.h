@@ -1,7 +1,7 @@
 // Backend::moments and Backend::normalize: BatchNorm's statistics in one pass over x.
 //
 // Values are summed as their distances from a centre, and little cancels as long as that is near their mean. A thread
-// starts from its first value and moves the centre after each batch, so neither a large mean nor an outlier costs
+// starts from its first pack and moves the centre after each batch, so neither a large mean nor an outlier costs
 // accuracy. A block restates its result in double, around the channel's first element, and such sums simply add.
 #pragma once
 
@@ -41,13 +41,14 @@ struct Statistics {
 
     SAFE_OPS_INLINE void add(const Call&, const Input& input, const Visit& visit, bool is_first) {
       const Lanes v = unpack(input);
-      // Only the packs of a plane that starts inside a pack can follow one that has no lanes.
-      const bool may_start = is_first || (width == 1 && !kPlanes);
+      if constexpr (width == 1) {
+        // A plane that starts inside a pack may leave a thread's first pack with no lanes.
+        if ((is_first || !kPlanes) && counts_[0] == 0) centre_[0] = mean_of(v, visit.lanes);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        const int s = width == 1 ? 0 : i;
-        if (!has_lane(visit.lanes, i)) continue;
-        if (may_start && count_of(s) == 0 && (i == s || !kPlanes)) centre_[s] = v[i];
+        for (int s = 0; s < width; ++s) {
+          if (is_first && count_of(s) == 0 && has_lane(visit.lanes, s)) centre_[s] = v[s];
+        }
       }
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) {
@@ -75,6 +76,16 @@ struct Statistics {
 
    private:
     static constexpr int kCounts = kGeneral ? width : 1;  // whole packs give every lane the same count
+
+    // It is exact if they are all the same.
+    SAFE_OPS_INLINE static Real mean_of(const Lanes& v, unsigned lanes) {
+      Real one = 0, sum = 0;
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) one = has_lane(lanes, i) ? v[i] : one;
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) sum += has_lane(lanes, i) ? v[i] - one : Real(0);
+      return D::fma(sum, 1 / Real(max(__popc(lanes), 1)), one);
+    }
 
     SAFE_OPS_INLINE int count_of(int s) const { return counts_[kCounts == 1 ? 0 : s]; }
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,10 +28,27 @@ FLAGS = [
 ]
 
 
+def _with_headers(path: Path, seen: set[Path]) -> Iterator[str]:
+    if path in seen:
+        return
+    seen.add(path)
+    yield f'#line 1 "{path.name}"'
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if included := re.fullmatch(r'#include "(.*)"', line):
+            yield from _with_headers((path.parent / included[1]).resolve(), seen)
+            yield f'#line {number + 1} "{path.name}"'
+        else:
+            yield "" if line == "#pragma once" else line
+
+
 @functools.cache
+def source() -> str:
+    """It is read once, so that an upgrade during a long job cannot part the kernels from the extension."""
+    return "\n".join(_with_headers(ENTRY, set())) + "\n"
+
+
 def source_key() -> str:
-    files = [CSRC / "backend.h", CSRC / "cuda" / "arguments.h", *CSRC.glob("math/*.h"), *ENTRY.parent.iterdir()]
-    return digest(files, *FLAGS)
+    return digest([], source(), *FLAGS)
 
 
 def folder_name(architecture: str) -> str:
@@ -53,7 +71,7 @@ def compile_kernel(name: str, architecture: str, *options: str) -> nvrtc.Output:
     macros = {"NAME": name, "KERNEL": kernel, "DTYPE": dtype, "LANES": lanes}
     macros["WITH_TRAITS"] = "".join(f".with(Trait::{trait})" for trait in traits)
     definitions = [f"-DSAFE_OPS_{macro}={value}" for macro, value in macros.items()]
-    return nvrtc.compile_file(ENTRY, architecture, [*FLAGS, *definitions, *options])
+    return nvrtc.compile_source(source(), architecture, [*FLAGS, *definitions, *options])
 
 
 def _write(target: Path, image: bytes) -> None:
@@ -114,7 +132,10 @@ def common_kernels() -> Iterator[str]:
 
 
 def prebuild(package: Path, architectures: Sequence[str]) -> None:
-    """Compiles the common kernels into a copy of the package."""
+    """Compiles the common kernels into a copy of the package, in place of any from other sources."""
+    for folder in (package / PREBUILT).glob("cuda-*"):
+        if source_key() not in folder.name:
+            shutil.rmtree(folder)
 
     def build(name: str, architecture: str) -> None:
         target = package / PREBUILT / folder_name(architecture) / name

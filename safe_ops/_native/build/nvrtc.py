@@ -66,10 +66,10 @@ def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
     return buffer.raw
 
 
-def compile_file(source: Path, architecture: str, options: Sequence[str]) -> Output:
+def compile_source(source: str, architecture: str, options: Sequence[str]) -> Output:
     library, program = _library(), ctypes.c_void_p()
-    words = [word.encode() for word in (f"--gpu-architecture={architecture}", f"-I{source.parent}", *options)]
-    library.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
+    words = [word.encode() for word in (f"--gpu-architecture={architecture}", *options)]
+    library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"safe_ops.cu", 0, None, None)
     try:
         status = library.nvrtcCompileProgram(program, len(words), (ctypes.c_char_p * len(words))(*words))
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
