@@ -115,7 +115,9 @@ bool Barrier::raise() {
 }
 
 void Barrier::note_armed() {
-  if (!Callback::kAlwaysCalls && callback_.is_set(storage())) set_callback();
+  if (Callback::kAlwaysCalls) return;
+  // One that a resize has unset must not outlast the watches either, since only they keep the storage alive.
+  callback_.is_set(storage()) ? set_callback() : callback_.clear(storage(), mutex.orphans);
 }
 
 void Barrier::lower() {

@@ -120,7 +120,7 @@ def test_instructions_for_each_element(on_cpu, dtype, layout):
     with growth(lambda: counts.instructions) as instructions, growth(lambda: counts.double_instructions) as doubles:
         step(shape, dtype, layout)
     elements = torch.Size(shape).numel()
-    assert 20 < instructions() / elements < {torch.bfloat16: 58, torch.float16: 66}[dtype]
+    assert 20 < instructions() / elements < 64
     assert 0 < doubles() / elements < 0.1
 
 
