@@ -57,7 +57,7 @@ def _names_only_read(kernel: Any) -> frozenset[str]:
     return _only_read[kernel]
 
 
-def _launch(extension: Extension, stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+def _launch(extension: Extension, stock: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     values = [*args, *kwargs.values()]
     if function.pre_run_hooks or not extension.any_watched(values):
         return stock(function, *args, **kwargs)

@@ -68,6 +68,19 @@ def test_a_tensor_that_may_be_written_is_copied():
     assert copied_by(scale, target, target) == target.nbytes
 
 
+@triton.jit
+def oddly_named(function, stock, extension: tl.constexpr):
+    tl.store(stock + tl.arange(0, extension), tl.load(function + tl.arange(0, extension)))
+
+
+def test_a_kernels_arguments_may_have_any_names():
+    source, target = activations(2 * SIZE), activations(SIZE)
+    with safe_ops.guard(), growth(native.bytes_copied) as copied:
+        _savers = source.sin(), target.sin()
+        oddly_named[(1,)](function=source, stock=target, extension=SIZE)
+        assert copied() == target.nbytes
+
+
 def test_the_barrier_is_still_up_afterwards():
     source = activations(SIZE)
     with safe_ops.guard(), growth(native.bytes_copied) as copied:
