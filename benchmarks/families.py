@@ -1,4 +1,4 @@
-"""Models of many families at working sizes, each with its input and the memory that it should need."""
+"""Models of many families at working sizes, each with its input and the memory and time that it should need."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,12 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from safe_ops._tools.bench.models import Race
+
 
 class Case(NamedTuple):
+    title: str
     make: Callable[[], nn.Module]
     input: Callable[[], torch.Tensor]
     memory: float  # the most that its peak may be by default, as a share of stock's
     more: float | None = None  # likewise, with recompute="more"
+    time: float = 1.10  # the most that a step may take by default
 
 
 def vision(name, **options):
@@ -110,23 +114,37 @@ DYNUNET = {"kernel_size": [3] * 4, "strides": [1, 2, 2, 2], "upsample_kernel_siz
 WIDTHS = (16, 32, 64, 128)
 
 CASES = {
-    "resnet50": Case(vision("resnet50"), images(16), 0.58, more=0.40),
-    "mobilenet_v2": Case(vision("mobilenet_v2"), images(16), 0.35),
-    "efficientnet_b0": Case(vision("efficientnet_b0"), images(16), 0.35),
-    "densenet121": Case(vision("densenet121"), images(16), 0.28),
-    "resnet50_drop_path": Case(timm("resnet50", drop_path_rate=0.1), images(16), 0.66),
-    "resnet50_frozen": Case(frozen_resnet, images(16), 1.00, more=0.85),
-    "resnet50_gn": Case(timm("resnet50_gn"), images(8), 0.66),
-    "faster_rcnn": Case(FasterRCNN, images(2, 512), 1.00),
-    "convnext_tiny": Case(timm("convnext_tiny"), images(8), 0.56, more=0.30),
-    "vit_small": Case(timm("vit_small_patch16_224"), images(16), 0.69),
-    "swin_tiny": Case(timm("swin_tiny_patch4_window7_224"), images(8), 0.69),
-    "dynunet": Case(monai("DynUNet", filters=WIDTHS, **DYNUNET), volumes(2, 64), 0.76),
-    "monai_unet": Case(monai("UNet", channels=WIDTHS, strides=(2, 2, 2), num_res_units=2), volumes(2, 96), 0.75),
-    "segresnet": Case(monai("SegResNet", init_filters=16), volumes(1, 64), 0.68),
-    "diffusion_unet": Case(Denoiser, images(4, 64), 0.53),
-    "llama": Case(llama, tokens(4, 512), 0.63),
-    "llama_lora": Case(lora, tokens(4, 512), 1.00),
-    "gpt2": Case(language("GPT2", hidden_size=512), tokens(4, 256), 0.43),
-    "bert": Case(language("Bert", hidden_size=512, intermediate_size=2048), tokens(8, 128), 0.58),
+    "resnet18": Case("ResNet-18", vision("resnet18"), images(16), 0.70),
+    "resnet50": Case("ResNet-50", vision("resnet50"), images(16), 0.58, more=0.40, time=0.92),
+    "mobilenet_v2": Case("MobileNetV2", vision("mobilenet_v2"), images(16), 0.35, time=0.80),
+    "efficientnet_b0": Case("EfficientNet-B0", vision("efficientnet_b0"), images(16), 0.35, time=0.92),
+    "densenet121": Case("DenseNet-121", vision("densenet121"), images(16), 0.28, time=0.92),
+    "resnet50_drop_path": Case("ResNet-50 with drop_path", timm("resnet50", drop_path_rate=0.1), images(16), 0.66),
+    "resnet50_frozen": Case("ResNet-50 with FrozenBatchNorm2d", frozen_resnet, images(16), 1.00, more=0.85),
+    "resnet50_gn": Case("ResNet-50 with GroupNorm", timm("resnet50_gn"), images(8), 0.66, time=0.97),
+    "faster_rcnn": Case("Faster R-CNN", FasterRCNN, images(2, 512), 1.00),
+    "convnext_tiny": Case("ConvNeXt-T", timm("convnext_tiny"), images(8), 0.56, more=0.30, time=1.03),
+    "vit_small": Case("ViT-S", timm("vit_small_patch16_224"), images(16), 0.69, time=1.03),
+    "swin_tiny": Case("Swin-T", timm("swin_tiny_patch4_window7_224"), images(8), 0.69, time=1.03),
+    "dynunet": Case("MONAI DynUNet", monai("DynUNet", filters=WIDTHS, **DYNUNET), volumes(2, 64), 0.76, time=0.97),
+    "monai_unet": Case(
+        "MONAI UNet",
+        monai("UNet", channels=WIDTHS, strides=(2, 2, 2), num_res_units=2),
+        volumes(2, 96),
+        0.75,
+        time=0.97,
+    ),
+    "segresnet": Case("MONAI SegResNet", monai("SegResNet", init_filters=16), volumes(1, 64), 0.68, time=0.97),
+    "diffusion_unet": Case("Diffusion U-Net", Denoiser, images(4, 64), 0.53, time=0.97),
+    "llama": Case("Llama", llama, tokens(4, 512), 0.63, time=1.03),
+    "llama_lora": Case("Llama with LoRA", lora, tokens(4, 512), 1.00, time=1.03),
+    "gpt2": Case("GPT-2", language("GPT2", hidden_size=512), tokens(4, 256), 0.43, time=1.03),
+    "bert": Case("BERT", language("Bert", hidden_size=512, intermediate_size=2048), tokens(8, 128), 0.58, time=1.03),
 }
+
+
+def race_of(name, contenders):
+    torch.manual_seed(0)
+    case = CASES[name]
+    model, x = case.make(), case.input()
+    return Race(case.title, x.shape, x.device, torch.float32, "contiguous", [], given=(model, x), only=contenders)

@@ -26,7 +26,7 @@ def mlp():
     [("ResNet-18", lambda: models.load("resnet18"), (16, 3, 224, 224), 1.02), ("MLP", mlp, (32, 64), 1.3)],
     ids=["resnet18", "mlp"],
 )
-def test_guard(time_against_stock, report, name, make, shape, target):
+def test_guard(time_against_stock, report, require, name, make, shape, target):
     step = measure.training_step(make(), torch.randn(shape))
 
     def inside(context):
@@ -40,8 +40,8 @@ def test_guard(time_against_stock, report, name, make, shape, target):
     shares = time_against_stock(steps, rounds=15)
     peaks = {contender: measure.peak_memory(steps[contender], torch.device("cpu")) for contender in (OURS, STOCK)}
     report(f"guard, {name}: time", shares[OURS], f"at most {target}")
-    report(f"guard, {name}: peak memory", peaks[OURS] / peaks[STOCK], "at most 1.01")
     report(f"{PEER}, {name}: time", shares[PEER], "none")
+    require({f"guard, {name}: peak memory": (peaks[OURS] / peaks[STOCK], 1.01)})
 
 
 def test_a_converted_mlp(time_against_stock, report):

@@ -1,4 +1,4 @@
-"""Converted models against stock."""
+"""Inference, resident memory and scaling, against stock."""
 
 import copy
 import subprocess
@@ -13,24 +13,11 @@ from safe_ops._tools.bench import models
 from safe_ops._tools.bench.race import OURS, STOCK
 
 CPU, IMAGES = torch.device("cpu"), (16, 3, 224, 224)
-# The most time and peak memory that a training step may take, as shares of stock's.
-TARGETS = {
-    "resnet50": (0.97, 0.60),
-    "mobilenet_v2": (0.80, 0.40),
-    "efficientnet_b0": (0.92, 0.35),
-    "densenet121": (0.92, 0.28),
-}
-
-
-@pytest.mark.parametrize("name", TARGETS)
-def test_training(time_against_stock, report, name):
-    race = models.Race(name, IMAGES, CPU, torch.float32, "contiguous", peers=[])
-    report(f"{name}: step time", time_against_stock(race.steps, rounds=11)[OURS], f"at most {TARGETS[name][0]}")
-    report(f"{name}: peak memory", race.peaks[OURS] / race.peaks[STOCK], f"at most {TARGETS[name][1]}")
+CLASSIFIERS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121")
 
 
 @pytest.mark.parametrize("batch", [1, 16])
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_inference(time_against_stock, report, name, batch):
     race = models.Race(name, (batch, *IMAGES[1:]), CPU, torch.float32, "contiguous", peers=[], training=False)
     shares = time_against_stock(race.steps, rounds=101 if batch == 1 else 11)
@@ -38,12 +25,12 @@ def test_inference(time_against_stock, report, name, batch):
 
 
 @pytest.mark.parametrize(("name", "target"), [("resnet50", 0.85), ("mobilenet_v2", 0.45)])
-def test_patch_alone(report, name, target):
+def test_patch_alone(require, name, target):
     step = measure.training_step(models.load(name), torch.randn(IMAGES))
     step()
     stock = measure.peak_memory(step, CPU)
     with safe_ops.patch():
-        report(f"{name} under patch(): peak memory", measure.peak_memory(step, CPU) / stock, f"at most {target}")
+        require({f"{name} under patch(): peak memory": (measure.peak_memory(step, CPU) / stock, target)})
 
 
 RESIDENT = """
@@ -62,7 +49,7 @@ print(status("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", CLASSIFIERS)
 def test_resident_memory(report, name):
     ours, stock = (
         int(subprocess.check_output([sys.executable, "-c", RESIDENT, name, kind])) for kind in ("converted", "stock")

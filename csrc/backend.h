@@ -12,12 +12,22 @@ namespace safe_ops {
 
 enum class Dtype { Float, Double, BFloat16, Half };
 
-// Memory as a contiguous [outer, channels, inner] array. NCHW is {N, C, H*W}; channels_last and [N, C] have
-// inner == 1. A call with no per-channel constants reads only numel().
+// Memory as a contiguous [samples, outer, channels, inner] array. A call with no constants reads only numel().
+//
+// BatchNorm takes the whole batch as one sample: NCHW is {N, C, H*W}, and channels_last and [N, C] have inner == 1.
+// GroupNorm and InstanceNorm have statistics for each run of `group` channels in each sample: NCHW is
+// {1, C, H*W, N, group}, and channels_last is {H*W, C, 1, N, group}.
 struct Shape {
-  int64_t outer = 1, channels = 1, inner = 1;
-  SAFE_OPS_INLINE int64_t numel() const { return outer * channels * inner; }
+  int64_t outer = 1, channels = 1, inner = 1, samples = 1;
+  int64_t group = 0;  // 0 for BatchNorm
+
+  SAFE_OPS_INLINE int64_t numel() const { return samples * outer * channels * inner; }
   SAFE_OPS_INLINE int64_t per_channel() const { return outer * inner; }
+  SAFE_OPS_INLINE int64_t groups() const { return samples * channels / group; }
+
+  // These two are for outer == 1, where the samples' channels or their groups can pass for the channels of one sample.
+  SAFE_OPS_INLINE Shape planes_as_channels() const { return {1, samples * channels, inner}; }
+  SAFE_OPS_INLINE Shape groups_as_channels() const { return {1, groups(), group * inner}; }
 };
 
 // Bit e % 8 of byte e / 8 belongs to element e in memory order. A mask is 4-byte aligned, and padded so that
@@ -29,6 +39,15 @@ SAFE_OPS_INLINE constexpr int64_t mask_bytes(int64_t numel) {
 // The rows of BatchNorm's constants, a Real[kConstantRows][channels] array. It normalises as
 // (x - mean) * scale + shift: folding the mean into the shift would cancel badly when the mean is large.
 enum ConstantRow { kMean, kScale, kShift, kInvStd, kWeight, kConstantRows };
+constexpr int kStageRows = kShift + 1;  // those that normalising reads
+
+// With groups, the constants are Real[channels] of weights, as many biases, and then Real[kGroupRows][groups].
+// kGroupLost is what rounding took from the mean.
+enum GroupRow { kGroupMean, kGroupLost, kGroupInvStd, kGroupVariance, kGroupRows };
+
+SAFE_OPS_INLINE int64_t constant_count(const Shape& shape) {
+  return shape.group ? 2 * shape.channels + kGroupRows * shape.groups() : kConstantRows * shape.channels;
+}
 
 // act(normalise(x) + alpha * residual), or act(normalise(x)) + alpha * residual with `activate_first`.
 // The value is rounded to the dtype after each step, so it has the same bits whether or not steps are fused.
@@ -54,8 +73,8 @@ struct Forward {
   uint8_t* mask = nullptr;  // written if given; only with one stage whose activation has_mask
 };
 
-// How BatchNorm gets its constants. Any of the four arrays of Real may be null, but the running statistics
-// come as a pair, and are there when not training.
+// How a norm gets its constants. Any of the four arrays of Real may be null, but the running statistics
+// come as a pair, and are there when not training. With groups, it is training and has no running statistics.
 struct Norm {
   const void* weight = nullptr;
   const void* bias = nullptr;
@@ -69,7 +88,7 @@ struct Norm {
 };
 
 // The gradient of one Stage (never `activate_first`; alpha 1). With g = dy * act'(...), rounded to the dtype:
-//   dresidual = g,  dbias = sum(g),  dweight = sum(g * (x - mean)) * invstd,  dx = BatchNorm's gradient of g.
+//   dresidual = g,  dbias = sum(g),  dweight = sum(g * (x - mean)) * invstd,  dx = the norm's gradient of g.
 // With no constants, dx = g and there is no other output. Any output may be null. None overlaps an input.
 struct Backward {
   Dtype dtype = Dtype::Float;
@@ -83,7 +102,7 @@ struct Backward {
   void* dresidual = nullptr;
   void* dweight = nullptr;  // Real[channels]
   void* dbias = nullptr;    // Real[channels]
-  // For a batch spread over processes: [sum(g) by channel, sum(g * (x - mean)) by channel, values per
+  // For BatchNorm over several processes: [sum(g) by channel, sum(g * (x - mean)) by channel, values per
   // channel]. One call writes this process's `sums`; a second reads their `totals` and gives dx alone.
   double* sums = nullptr;
   const double* totals = nullptr;
@@ -108,6 +127,8 @@ T* allocate(Workspace& workspace, int64_t count) {
 // Results depend on the arguments alone, never on timing or the number of threads.
 struct Backend {
   virtual const char* name() const = 0;
+  // Whether a shape with groups may be channels_last. On a GPU, stock's result never is.
+  virtual bool takes_groups_last() const { return true; }
   virtual void forward(const Forward& call, Workspace& workspace) const = 0;
   // Fills norm.constants from the x of the call's one stage, then runs the call, whose stage points to them.
   virtual void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const = 0;

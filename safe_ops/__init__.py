@@ -1,4 +1,4 @@
-"""In-place activations, residual add and BatchNorm for PyTorch, with no version conflicts and less memory."""
+"""In-place activations, residual add and norms for PyTorch, with no version conflicts and less memory."""
 
 import sys as _sys
 

@@ -14,9 +14,15 @@ __all__ = [
     "add_relu",
     "batch_norm",
     "batch_norm_act",
+    "elu",
+    "elu_",
+    "gelu",
+    "group_norm",
     "hardswish",
+    "instance_norm",
     "leaky_relu",
     "leaky_relu_",
+    "mish",
     "relu",
     "relu6",
     "relu_",
@@ -93,6 +99,43 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return F.hardswish(input, inplace)
 
 
+def gelu(input: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Tensor:
+    """GELU, in either form, whose saved input survives a later write."""
+    if not torch.jit.is_scripting():
+        if out is not None:
+            return F.gelu(input, approximate=approximate, out=out)  # type: ignore[call-arg]
+        if approximate in ("none", "tanh"):
+            result = dispatch.activate(input, "gelu" if approximate == "none" else "gelu_tanh", 0.0, 0.0, False)
+            if result is not None:
+                return result
+    return F.gelu(input, approximate=approximate)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """Mish whose saved input survives a later write."""
+    if not torch.jit.is_scripting():
+        result = dispatch.activate(input, "mish", 0.0, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.mish(input, inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """ELU whose saved input, or in place its saved output, survives a later write."""
+    if not torch.jit.is_scripting():
+        result = dispatch.activate(input, "elu", alpha, 0.0, inplace)
+        if result is not None:
+            return result
+    return F.elu(input, alpha, inplace)
+
+
+def elu_(input: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
+    """In-place `elu`. With either of the scales, it is torch's."""
+    if scale == 1 and input_scale == 1:
+        return elu(input, alpha, True)
+    return F.elu_(input, alpha, scale, input_scale)  # type: ignore[call-arg]
+
+
 def add_(input: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
     """`input += alpha * other`, sparing the ops that saved `input` earlier. Returns `input`."""
     if not torch.jit.is_scripting():
@@ -127,6 +170,29 @@ def batch_norm(
     )
 
 
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """GroupNorm whose gradient is unharmed by a later write to its input, output or weight."""
+    return fused.group_norm_act(input, num_groups, weight, bias, eps, ("none", 0.0, 0.0))
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """InstanceNorm whose gradient is unharmed by a later write to its input, output, weight or buffers."""
+    return fused.instance_norm_act(
+        input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps, ("none", 0.0, 0.0)
+    )
+
+
 def batch_norm_act(
     input: Tensor,
     running_mean: Tensor | None,
@@ -144,8 +210,9 @@ def batch_norm_act(
 ) -> Tensor:
     """`activation(batch_norm(input, ...) + residual)`, fused.
 
-    `activation` is "relu", "leaky_relu", "relu6", "silu", "hardswish" or None. With `inplace`, the result
-    reuses the memory of `input` whenever backward does not need it, so use only the returned tensor afterwards.
+    `activation` is "relu", "leaky_relu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "mish", "elu" or None.
+    With `inplace`, the result reuses the memory of `input` whenever backward does not need it, so use only the
+    returned tensor afterwards.
     """
     act = _activations.parse(activation, negative_slope)
     return fused.batch_norm_act(

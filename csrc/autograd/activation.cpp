@@ -26,7 +26,7 @@ Chain Chain::below(const Tensor& tensor) {
   torch::autograd::Node* node = tensor.grad_fn().get();
   const auto* add = dynamic_cast<AddBackward*>(node);
   if (add && add->act_.kind != Act::None) return {};
-  auto* norm = add ? add->chain_.norm : dynamic_cast<BatchNormBackward*>(node);
+  auto* norm = add ? add->chain_.norm : dynamic_cast<NormBackward*>(node);
   if (!norm || !norm->can_be_chained_to(tensor)) return {};
   return {norm, add != nullptr, add ? nullptr : norm->source_of(tensor)};
 }

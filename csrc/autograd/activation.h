@@ -1,22 +1,22 @@
 // The autograd Functions of the activations and of the residual add.
 #pragma once
 
-#include "batch_norm.h"
+#include "norm.h"
 
 namespace safe_ops::autograd {
 
-// The nodes below an in-place activation or add, when those are a BatchNorm's and perhaps an add's.
+// The nodes below an activation or an in-place add, when those are a norm's and perhaps an add's.
 //
 // Each op has a node of its own, with stock's edges, so that hooks and partial backward passes see what they would on
 // stock. But if backward finds that nothing can see the gradients in between, the activation's node has the whole chain
 // computed in one go, and the nodes below only pass the results on. The edges keep those nodes alive.
 struct Chain {
-  BatchNormBackward* norm = nullptr;
+  NormBackward* norm = nullptr;
   bool through_add = false;
-  // Given if the activation keeps nothing itself, because its input is what the BatchNorm computed.
+  // Given if the activation keeps nothing itself, because its input is what the norm computed.
   std::shared_ptr<const Normalization> input = {};
 
-  // The chain that an in-place op on `tensor` would extend, or an empty one.
+  // The chain that an op on `tensor` would extend, or an empty one.
   static Chain below(const Tensor& tensor);
 };
 
@@ -33,6 +33,12 @@ class ActivationBackward : public Function {
 
   std::string name() const override { return name_with(chain_.through_add); }
 
+  // For an activation that can_keep_output, once the output has its tag.
+  void keep_output(const Tensor& output) {
+    kept_ = Kept::shared(output);
+    act_ = reading_output(act_);
+  }
+
  protected:
   variable_list backward(const Tensor& dy, bool native) override;
   bool release() override;
@@ -42,7 +48,7 @@ class ActivationBackward : public Function {
   // dy * act'(...).
   Tensor gate(const Tensor& dy, bool native);
 
-  // Runs the BatchNorm's backward pass now, if nothing can tell. `gated` receives the gated gradient, if it is given.
+  // Runs the norm's backward pass now, if nothing can tell. `gated` receives the gated gradient, if it is given.
   bool run_chain(const Tensor& dy, bool native, Tensor* gated);
 
   Activation act_;

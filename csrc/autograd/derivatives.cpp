@@ -1,8 +1,11 @@
 #include "derivatives.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/elu_backward.h>
+#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/hardswish_backward.h>
 #include <ATen/ops/leaky_relu_backward.h>
+#include <ATen/ops/softplus.h>
 #include <ATen/ops/threshold_backward.h>
 
 namespace safe_ops::autograd {
@@ -39,6 +42,22 @@ Tensor differentiable_gate(Function& node, const Activation& act, const Layout& 
     }
     case Act::Hardswish:
       return at::hardswish_backward(dy, input);
+    case Act::Gelu:
+      return at::gelu_backward(dy, input, "none");
+    case Act::GeluTanh:
+      return at::gelu_backward(dy, input, "tanh");
+    case Act::Mish: {
+      const Tensor gate = at::softplus(input, 1, /*threshold=*/40).tanh();
+      return dy.mul(input.mul(input.sigmoid()).mul(gate.square().neg().add(1)).add(gate));
+    }
+    case Act::Elu: {
+      Tensor x = input;
+      if (act.b) {  // see reading_output
+        const Tensor y = input.detach();
+        x = node.with_history(y.where(y.gt(0), y.div(act.a).clamp_min(-1).log1p()), 0);
+      }
+      return at::elu_backward(dy, act.a, 1, 1, /*is_result=*/false, x);
+    }
   }
   __builtin_unreachable();
 }

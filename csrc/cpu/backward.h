@@ -2,13 +2,10 @@
 #pragma once
 
 #include "../math/stage.h"
-#include "sums.h"
+#include "totals.h"
 
 namespace safe_ops::cpu {
 namespace {
-
-// The rows of backward's table that follow kMean, kScale and kShift.
-enum { kOffset = kShift + 1, kSlope, kBackwardRows };
 
 // g = dy * act'(...) for one vector, from the mask or from x.
 template <class S, Act kind, bool masked>
@@ -48,14 +45,20 @@ auto with_gate(const Backward& call, F f) {
 
 // Sums g and g * (x - mean) over a slice, and writes a costly g to call.dresidual if there is one.
 template <class S, class G>
-void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kBackwardRows> table, Range channels,
+void sum_gradient(const Backward& call, const Partials<S>& partials, Table<S, kBackwardRows> table, Channels channels,
                   const Slice& slice, int64_t index, int thread) {
   using V = typename S::V;
   const G gate(call);
   // With no x only dbias is wanted, and any readable tensor will do for the sum that nobody reads.
   const void* const x = call.stage.x ? call.stage.x : call.dy;
   const Sink<S> out(call.dresidual);
-  partials.sum(channels, slice, index, thread, table, [&](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
+  const auto own = table.of_sample(channels.sample);
+  partials.sum(channels, slice, index, thread, own, [&](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
+    if (G::kCostly) {
+      lanes.prefetch(x, kPrefetchElements);
+      lanes.prefetch(gate.dy, kPrefetchElements);
+      if (G::kCostly && out.data) lanes.prefetch(out.data, kPrefetchElements);
+    }
     const V input = lanes.load(x);
     const V g = lanes.keep(gate.template apply<false>(lanes, input, k));
     if (G::kCostly && out.data) lanes.store(out, S::pack_exact(g));
@@ -70,10 +73,15 @@ void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRo
   using V = typename S::V;
   const G gate(call);
   const void* const x = call.stage.x;
-  const bool streams = call.dx != call.dy && plan.streams(sizeof(typename S::Element));
+  const int tensors = 1 + bool(x) + bool(call.dx) + bool(call.dresidual);
+  const bool streams = call.dx != call.dy && plan.streams(sizeof(typename S::Element), tensors);
   const Sink<S> dx(call.dx, elements.begin, streams), dresidual(call.dresidual, elements.begin, streams);
   if constexpr (walk == Walk::Flat) {
     traverse<walk>(plan, table, elements, [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
+      if (G::kCostly) {
+        lanes.prefetch(x, kPrefetchElements);
+        lanes.prefetch(gate.dy, kPrefetchElements);
+      }
       lanes.store(dx, S::pack_exact(gate.template apply<true>(lanes, G::kReadsInput ? lanes.load(x) : V{}, k)));
     });
   } else if (call.training && dx.data) {
@@ -97,11 +105,8 @@ void write_gradient(const Backward& call, const Plan& plan, Table<S, kBackwardRo
 
 template <class S>
 void run_backward(const Backward& call, Workspace& workspace) {
-  using Real = typename S::Real;
   const Plan plan(call.shape, call.stage.constants);
-  const int64_t channel_count = call.shape.channels;
-  const bool needs_terms = call.training && call.dx;
-  const bool needs_sums = !call.totals && (needs_terms || call.dweight || call.dbias || call.sums);
+  const bool needs_sums = !call.totals && ((call.training && call.dx) || call.dweight || call.dbias || call.sums);
 
   // The first pass leaves g in memory when it costs more to compute twice than to store.
   Backward first = call, second = call;
@@ -114,7 +119,8 @@ void run_backward(const Backward& call, Workspace& workspace) {
   Table<S, kBackwardRows> table;
   if (call.stage.constants) {
     table = {plan, workspace};
-    table.fill(plan, {0, channel_count}, call.stage.constants, kOffset);
+    const StageConstants<S> constants(call.shape, call.stage.constants, workspace);
+    plan.each_sample([&](Channels channels) { constants.load(plan, channels, table); });
   }
   const auto write = with_gate<S>(second, [&](auto* gate) {
     return with_walk(plan.walk, [](auto walk) {
@@ -124,15 +130,9 @@ void run_backward(const Backward& call, Workspace& workspace) {
   const auto apply = [&](Run elements) {
     if (second.dx || second.dresidual) write(second, plan, table, elements);
   };
-  Real* terms = needs_terms ? allocate<Real>(workspace, 2 * channel_count) : nullptr;
-  const auto load_terms = [&](Range channels, const double* sums, const double* dots) {
-    for (int64_t c = channels.begin; c < channels.end; ++c) {
-      math::input_gradient_terms<Real>(call, c, sums[c], dots[c], terms[c], terms[channel_count + c]);
-    }
-    table.fill(plan, channels, terms, 2, kOffset);
-  };
+  const Totals<S> totals(call, plan, table, workspace);
   if (!needs_sums) {
-    if (needs_terms) load_terms({0, channel_count}, call.totals, call.totals + channel_count);
+    if (call.totals) totals.load_terms({{0, call.shape.channels}}, call.totals, call.totals + call.shape.channels);
     return plan.spread(apply);
   }
 
@@ -141,23 +141,11 @@ void run_backward(const Backward& call, Workspace& workspace) {
       with_gate<S>(first, [](auto* gate) { return &sum_gradient<S, std::remove_pointer_t<decltype(gate)>>; });
   plan.sum_then_apply(
       false,
-      [&](Range channels, int64_t s, int thread) { sum(first, partials, table, channels, plan.slice(s), s, thread); },
-      [&](Range channels) {
-        double* sums = partials.first(0);
-        double* dots = partials.second(0);
-        for (int64_t s = 1; s < plan.slices; ++s) {
-          const double* more_sums = partials.first(s);
-          const double* more_dots = partials.second(s);
-#pragma omp simd
-          for (int64_t c = channels.begin; c < channels.end; ++c) {
-            sums[c] += more_sums[c];
-            dots[c] += more_dots[c];
-          }
-        }
-        for (int64_t c = channels.begin; c < channels.end; ++c) math::store_sums<Real>(call, c, sums[c], dots[c]);
-        if (needs_terms) load_terms(channels, sums, dots);
+      [&](Channels channels, int64_t s, int thread) {
+        sum(first, partials, table, channels, plan.slice(s), s, thread);
       },
-      apply);
+      [&](Channels channels) { totals.finish(channels, partials); }, apply);
+  totals.add_samples(partials, workspace);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ struct Arithmetic {
   using V = V_;
   using Condition = Condition_;
   static constexpr int kLanes = sizeof(V) / sizeof(Real);
-  static constexpr bool kRoundingKeepsSign = true;
+  static constexpr bool kIsDouble = sizeof(Real) == 8, kRoundingKeepsSign = true;
   // Whether each common case is worth a loop of its own.
   static constexpr bool kTuned = kVectorBytes > 16 && sizeof(Real) == 4;
 
@@ -28,33 +28,60 @@ struct Arithmetic {
   }
 
   SAFE_OPS_INLINE static V exp(V v) {
-    if constexpr (std::is_same_v<Real, double>) {
-      for (int lane = 0; lane < kLanes; ++lane) v[lane] = std::exp(v[lane]);
-      return v;
+    if constexpr (kIsDouble) {
+      return by_lane(v, [](double each) { return std::exp(each); });
     } else {
-      // e^v = 2^n * e^r with |r| <= ln(2) / 2. At the upper clamp n is 128, whose power has the bits of inf.
-      v = at_most(at_least(v, splat(-87.f)), splat(89.f));
-      const V magic = splat(0x1.8p23f + 127);  // adding it rounds to an integer, and biases the exponent
-      const V biased = fma(v, splat(1.44269504f), magic);
-      const V n = biased - magic;
-      const V r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), v));
-      // A minimax fit, with relative error 1e-7, grouped so that few operations wait for one another.
-      const V square = r * r, power = (V)((U32)biased << 23);
-      const V tail = fma(fma(splat(0.00831250782f), r, splat(0.0418902727f)), square,
-                         fma(splat(0.166671151f), r, splat(0.499992307f)));
-      return fma(tail, square, r + splat(1.f)) * power;
+      const auto [power, r, tail] = split_exp(v);
+      return fma(tail, r * r, r + splat(1.f)) * power;
     }
   }
 
-  SAFE_OPS_INLINE static Real sum(V v) {
-    Real lanes[kLanes];
-    write(lanes, v);
-#pragma GCC unroll 4
-    for (int width = kLanes / 2; width > 0; width /= 2) {
-#pragma GCC unroll 8
-      for (int lane = 0; lane < width; ++lane) lanes[lane] += lanes[lane + width];
+  SAFE_OPS_INLINE static V expm1(V v) {
+    if constexpr (kIsDouble) {
+      return by_lane(v, [](double each) { return std::expm1(each); });
+    } else {
+      const auto [power, r, tail] = split_exp(v);
+      return fma(fma(tail, r * r, r), power, power - splat(1.f));
     }
-    return lanes[0];
+  }
+
+  SAFE_OPS_INLINE static V erfc(V v) {
+    return by_lane(v, [](double each) { return std::erfc(each); });
+  }
+
+  // It adds the upper half to the lower, until one lane is left.
+  template <class Vector>
+  SAFE_OPS_INLINE static Real sum(Vector v) {
+    if constexpr (sizeof v == 2 * sizeof(Real)) {
+      return v[0] + v[1];
+    } else {
+      typedef Real Half __attribute__((vector_size(sizeof(Vector) / 2)));
+      return sum(read<Half>(&v) + read<Half>(reinterpret_cast<const char*>(&v) + sizeof(Half)));
+    }
+  }
+
+ private:
+  template <class F>
+  SAFE_OPS_INLINE static V by_lane(V v, F f) {
+    for (int lane = 0; lane < kLanes; ++lane) v[lane] = f(v[lane]);
+    return v;
+  }
+
+  // e^v = power * (1 + r + r^2 * tail), where power = 2^n and |r| <= ln(2) / 2.
+  struct SplitExp {
+    V power, r, tail;
+  };
+
+  SAFE_OPS_INLINE static SplitExp split_exp(V v) {
+    v = at_most(at_least(v, splat(-88.f)), splat(89.f));  // at which the power has the bits of 0 and of inf
+    const V magic = splat(0x1.8p23f + 127);               // adding it rounds to an integer, and biases the exponent
+    const V biased = fma(v, splat(1.44269504f), magic);
+    const V n = biased - magic;
+    const V r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), v));
+    // A minimax fit, with relative error 1e-7, grouped so that few operations wait for one another.
+    const V tail = fma(fma(splat(0.00831250782f), r, splat(0.0418902727f)), r * r,
+                       fma(splat(0.166671151f), r, splat(0.499992307f)));
+    return {(V)((U32)biased << 23), r, tail};
   }
 };
 

@@ -3,7 +3,7 @@
 
 #include "../math/stage.h"
 #include "choose.h"
-#include "table.h"
+#include "groups.h"
 
 namespace safe_ops::cpu {
 namespace {
@@ -18,14 +18,17 @@ class StageRunner {
 
   StageRunner(const Plan& plan, const Forward& call, int index, Workspace& workspace)
       : plan_(&plan), call_(&call), stage_(&call.stages[index]), alpha_(index ? 1 : call.alpha) {
-    if (stage_->constants) table_ = {plan, workspace};
+    if (stage_->constants) {
+      table_ = {plan, workspace};
+      constants_ = {call.shape, stage_->constants, workspace};
+    }
     loop_ = with_walk(stage_->constants ? plan.walk : Walk::Flat, [&](auto walk) {
       return with_act(stage_->act.kind, [&](auto kind) { return &loop<decltype(walk)::value, decltype(kind)::value>; });
     });
   }
 
-  void load_constants(Range channels) const {
-    if (stage_->constants) table_.fill(*plan_, channels, stage_->constants);
+  void load_constants(Channels channels) const {
+    if (stage_->constants) constants_.load(*plan_, channels, table_);
   }
 
   void operator()(Run elements) const { (*this)(elements, call_->residual, call_->y); }
@@ -43,17 +46,21 @@ class StageRunner {
     const void* const x = self.stage_->x;
     // Neither the block between stages nor a tensor that this loop has just read gains from streaming.
     const bool is_fresh = output == self.call_->y && output != x && output != residual;
-    const Sink<S> y(output, elements.begin, is_fresh && self.plan_->streams(sizeof(typename S::Element)));
+    const int tensors = 1 + self.call_->stage_count + bool(self.call_->residual);
+    const Sink<S> y(output, elements.begin, is_fresh && self.plan_->streams(sizeof(typename S::Element), tensors));
     const V alpha = S::splat(self.alpha_);
     uint8_t* const mask = self.call_->mask;
 
-    // Each flag is a bool, or a Constant in the common cases, whose loops then hold no tests.
+    // Each flag is a bool, or a Constant in the common cases, whose loops then hold no tests. Beside the arithmetic of
+    // a smooth activation, the tests cost nothing.
     const auto run = [&](auto adds_before, auto adds_after, auto masks) SAFE_OPS_LAMBDA {
       const auto body = [&](auto lanes, const V* k) SAFE_OPS_LAMBDA {
         const bool untouched = flat && !std::is_same_v<decltype(masks), bool> && !adds_before;
-        if (!flat && y.streams) {
+        // Long arithmetic fills the window in which the processor would look ahead by itself.
+        if (is_smooth(kind) || (!flat && y.streams)) {
           lanes.prefetch(x, elements.ahead);
           if (adds_before) lanes.prefetch(residual, elements.ahead);
+          if (!y.streams) lanes.prefetch(output, kPrefetchElements);
         }
         V v = lanes.load(x);
         if (!flat) v = Math::normalize(v, k[kMean], k[kScale], k[kShift]);
@@ -72,7 +79,7 @@ class StageRunner {
     constexpr Constant<false> no;
     const bool masks = self.call_->mask, before = residual && !self.stage_->activate_first, after = residual && !before;
     constexpr bool often_adds = S::kTuned && (kind == Act::None || kind == kResidualAct);
-    if (S::kTuned && !residual && !masks) {
+    if (S::kTuned && !is_smooth(kind) && !residual && !masks) {
       run(no, no, no);
     } else if (S::kTuned && flat && has_mask(kind) && !residual) {
       run(no, no, yes);
@@ -89,7 +96,8 @@ class StageRunner {
   const Forward* call_;
   const Stage* stage_;
   double alpha_;
-  Table<S, kShift + 1> table_;
+  Table<S, kStageRows> table_;
+  StageConstants<S> constants_;
   void (*loop_)(const StageRunner&, Run, const void*, void*);
 };
 
@@ -101,7 +109,7 @@ void run_forward(const Forward& call, Workspace& workspace) {
   StageRunner<S> runners[kMaxStages];
   for (int i = 0; i < count; ++i) {
     runners[i] = {plan, call, i, workspace};
-    runners[i].load_constants({0, call.shape.channels});
+    plan.each_sample([&](Channels channels) { runners[i].load_constants(channels); });
   }
   if (count == 1) return plan.spread(runners[0]);
   // The stages hand over through a block that stays in the first-level cache, and the last one writes y.

@@ -15,8 +15,9 @@
 #endif
 
 #include "../backend.h"
-#include "../math/channel.h"
+#include "../math/group.h"
 #include "backends.h"
+#include "caches.h"
 #include "threads.h"
 
 #define SAFE_OPS_STRING_(text) #text

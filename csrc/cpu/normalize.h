@@ -1,4 +1,4 @@
-// Backend::normalize and Backend::moments: BatchNorm's statistics. Included through isa.h.
+// Backend::normalize and Backend::moments: the norms' statistics. Included through isa.h.
 #pragma once
 
 #include "forward.h"
@@ -22,27 +22,28 @@ class Statistics {
         pivots_(plan, 2 * pivot_stride_, workspace) {}
 
   // Leaves the mean and the squared deviations of slice `index` in its partials.
-  void measure(Range channels, int64_t index, int thread) const {
+  void measure(Channels channels, int64_t index, int thread) const {
     const Slice slice = plan_.slice(index);
-    Slice sample = slice;
-    sample.rows.end = slice.rows.begin + ceil_div(slice.rows.size(), kPivotShare);
+    Slice lead = slice;
+    lead.rows.end = slice.rows.begin + ceil_div(slice.rows.size(), kPivotShare);
     if (plan_.walk == Walk::Planes && slice.rows.size() < kPivotShare) {
       const int64_t length = round_up(ceil_div(slice.span.size() * slice.rows.size(), kPivotShare), kLineElements);
-      sample.span.end = std::min(slice.span.begin + length, slice.span.end);
+      lead.span.end = std::min(slice.span.begin + length, slice.span.end);
     }
-    double* first = partials_.first(index);
-    double* second = partials_.second(index);
+    double* first = partials_.first(channels.sample, index);
+    double* second = partials_.second(channels.sample, index);
     Real* pivots = pivots_[thread];
     const Table<S, 1> table(plan_, pivots + pivot_stride_);
+    const Channels own{{channels.begin, channels.end}};  // the table holds this sample alone
 
     std::fill(pivots + channels.begin, pivots + channels.end, Real(0));
-    table.fill(plan_, channels, pivots);
-    sum(channels, sample, index, thread, table);
-    const double share = 1.0 / plan_.count(sample);
+    table.fill(plan_, own, pivots);
+    sum(channels, lead, index, thread, table);
+    const double share = 1.0 / plan_.count(lead);
 #pragma omp simd
     for (int64_t c = channels.begin; c < channels.end; ++c) pivots[c] = Real(first[c] * share);
 
-    table.fill(plan_, channels, pivots);
+    table.fill(plan_, own, pivots);
     sum(channels, slice, index, thread, table);
     const double count = plan_.count(slice);
 #pragma omp simd
@@ -55,14 +56,14 @@ class Statistics {
 
   // Merges the slices into the first one, and calls f(means, squared deviations, count), indexed by channel.
   template <class F>
-  void finish(Range channels, F f) const {
-    double* mean = partials_.first(0);
-    double* squares = partials_.second(0);
+  void finish(Channels channels, F f) const {
+    double* mean = partials_.first(channels.sample, 0);
+    double* squares = partials_.second(channels.sample, 0);
     double count = plan_.count(plan_.slice(0));
     for (int64_t s = 1; s < plan_.slices; ++s) {
       const double more = plan_.count(plan_.slice(s));
-      const double* other_mean = partials_.first(s);
-      const double* other_squares = partials_.second(s);
+      const double* other_mean = partials_.first(channels.sample, s);
+      const double* other_squares = partials_.second(channels.sample, s);
 #pragma omp simd
       for (int64_t c = channels.begin; c < channels.end; ++c) {
         math::Moments merged{count, mean[c], squares[c]};
@@ -79,7 +80,7 @@ class Statistics {
   using Real = typename S::Real;
   using V = typename S::V;
 
-  __attribute__((noinline)) void sum(Range channels, const Slice& part, int64_t index, int thread,
+  __attribute__((noinline)) void sum(Channels channels, const Slice& part, int64_t index, int thread,
                                      Table<S, 1> pivots) const {
     partials_.sum(channels, part, index, thread, pivots, [x = x_](auto lanes, const V* k, V& a, V& b) SAFE_OPS_LAMBDA {
       const V distance = lanes.keep(lanes.load(x) - k[0]);
@@ -123,8 +124,47 @@ void finish_channels(const Norm& norm, int64_t channel_count, Range channels, co
 }
 
 template <class S>
+void normalize_groups(const Forward& call, const Norm& norm, Workspace& workspace) {
+  const Shape& shape = call.shape;
+  const math::GroupConstants<typename S::Real> constants(norm.constants, shape);
+  for (int64_t c = 0; c < shape.channels; ++c) constants.store(c, constants.channel_from(norm, c));
+
+  // Where a group lies in one piece, it is measured as one long channel.
+  const bool whole = shape.outer == 1;
+  const Plan plan(shape, true), measured(whole ? shape.groups_as_channels() : shape, true);
+  const int64_t members = measured.unit, spread = shape.group / members;
+  const Statistics<S> statistics(measured, call.stages[0].x, workspace);
+  const StageRunner<S> runner(plan, call, 0, workspace);
+  measured.sum_then_apply(
+      call.mask, [&](Channels channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
+      [&](Channels channels) {
+        const Channels planned{{channels.begin * spread, channels.end * spread}, channels.sample};
+        statistics.finish(channels, [&](const double* mean, const double* squares, double count) {
+          int64_t c = channels.begin;
+          each_group(shape, plan, planned, [&](int64_t g, int64_t, int64_t) {
+            // The channels' means are summed as their distances from the first.
+            double sum = 0, between = 0, within = 0;
+            for (int64_t i = c; i < c + members; ++i) {
+              const double distance = mean[i] - mean[c];
+              sum += distance;
+              between += distance * distance;
+              within += squares[i];
+            }
+            const auto of_means = math::Moments::around(mean[c], members, sum, between);
+            const math::Moments moments{count * members, of_means.mean, within + count * of_means.squares};
+            c += members;
+            constants.store(g, constants.group_from(moments, norm.eps));
+          });
+        });
+        runner.load_constants(planned);
+      },
+      runner);
+}
+
+template <class S>
 void run_normalize(const Forward& call, const Norm& norm, Workspace& workspace) {
   using Real = typename S::Real;
+  if (call.shape.group) return normalize_groups<S>(call, norm, workspace);
   const int64_t channel_count = call.shape.channels;
   const Range all{0, channel_count};
   if (!norm.training) {
@@ -140,8 +180,8 @@ void run_normalize(const Forward& call, const Norm& norm, Workspace& workspace) 
   const Statistics<S> statistics(plan, call.stages[0].x, workspace);
   const StageRunner<S> runner(plan, call, 0, workspace);
   plan.sum_then_apply(
-      call.mask, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
-      [&](Range channels) {
+      call.mask, [&](Channels channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
+      [&](Channels channels) {
         statistics.finish(channels, [&](const double* mean, const double* squares, double count) {
           finish_channels<Real>(norm, channel_count, channels, mean, squares, count);
         });
@@ -155,8 +195,8 @@ void run_moments(Shape shape, const void* x, double* out, Workspace& workspace) 
   const Plan plan(shape, true);
   const Statistics<S> statistics(plan, x, workspace);
   plan.sum_then_apply(
-      false, [&](Range channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
-      [&](Range channels) {
+      false, [&](Channels channels, int64_t slice, int thread) { statistics.measure(channels, slice, thread); },
+      [&](Channels channels) {
         statistics.finish(channels, [&](const double* mean, const double* squares, double) {
           for (int64_t c = channels.begin; c < channels.end; ++c) {
             out[c] = mean[c];

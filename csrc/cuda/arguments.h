@@ -77,7 +77,6 @@ struct GradientCall : Backward {
   void* table;
 };
 
-constexpr int kStageRows = kShift + 1;  // the rows of constants that normalising reads
 enum GradientRow { kOffset = kStageRows, kSlope, kGradientRows };
 
 struct StatisticsCall {
@@ -85,6 +84,21 @@ struct StatisticsCall {
   Shape shape;
   Norm norm;
   double* moments;  // the result if given, in place of the norm's constants
+};
+
+// For the kernels of kernels/groups.h.
+struct GroupCall {
+  Shape shape;
+  void* table;         // Real[kGradientRows][planes], or its first kStageRows
+  Norm norm;           // of which only the constants are read, unless they are still to be made
+  const double* sums;  // the groups' moments, the planes' sums of backward, or null
+  void *dweight, *dbias;
+};
+
+struct GroupPlan {
+  Divider channels, group;
+  int64_t groups;
+  int team;  // at most a warp
 };
 
 // Two sums for one channel, or for a part of one.

@@ -1,6 +1,8 @@
 // Chooses the kernels of each call, and launches them.
 #include "gpu.h"
 
+#include <utility>
+
 #include "plans.h"
 
 namespace safe_ops::cuda {
@@ -79,7 +81,10 @@ class Gpu final : public Backend {
 
   const char* name() const override { return "cuda"; }
 
+  bool takes_groups_last() const override { return false; }
+
   void forward(const Forward& call, Workspace& workspace) const override {
+    if (call.shape.group) return forward_groups(call, nullptr, nullptr, workspace);
     Needed needed;
     needed.with(Trait::Chain, call.stage_count > 1).with(Trait::Masks, call.mask).moving(call.y, call.residual);
     for (int s = 0; s < call.stage_count; ++s) {
@@ -92,6 +97,11 @@ class Gpu final : public Backend {
   }
 
   void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
+    if (call.shape.group) {
+      double* measured = allocate<double>(workspace, 2 * call.shape.groups() + 1);
+      moments(call.dtype, call.shape.groups_as_channels(), call.stages[0].x, measured, workspace);
+      return forward_groups(call, &norm, measured, workspace);
+    }
     const StatisticsCall statistics = {call.stages[0].x, call.shape, norm, nullptr};
     if (norm.training && !norm.moments) {
       reduce(kStatistics, statistics, call.dtype, Needed().moving(statistics.x), workspace);
@@ -103,19 +113,15 @@ class Gpu final : public Backend {
 
   // A pass that only reads, for the sums where they are needed, and one that writes.
   void backward(const Backward& call, Workspace& workspace) const override {
-    const int64_t channels = call.shape.channels;
+    if (call.shape.group) return backward_groups(call, workspace);
     const bool trains = call.stage.constants && call.training && call.dx;
-    const size_t real_bytes = std::max<size_t>(element_bytes(call.dtype), sizeof(float));
-    const GradientCall own = {call, trains ? workspace.allocate(kGradientRows * channels * real_bytes) : nullptr};
+    const GradientCall own = {call, trains ? new_table(call.dtype, call.shape, workspace) : nullptr};
     if (!call.totals && (trains || call.dweight || call.dbias || call.sums)) {
       reduce(kGradients, own, call.dtype, gate_of(call, call.stage.x), workspace);
     } else if (trains) {
-      finish(kGradients, own, call.dtype, {0, channels, 1}, nullptr, workspace);
+      finish(kGradients, own, call.dtype, {0, call.shape.channels, 1}, nullptr, workspace);
     }
-    if (!call.dx && !call.dresidual) return;
-    Needed needed = gate_of(call, trains);
-    needed.with(Trait::Trains, trains).with(Trait::WritesInput, call.dx).with(Trait::WritesResidual, call.dresidual);
-    sweep("BackwardSweep", own, needed.moving(call.dx, call.dresidual), workspace);
+    write_gradients(own, workspace);
   }
 
   void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const override {
@@ -128,6 +134,60 @@ class Gpu final : public Backend {
   };
   static constexpr Reduction kStatistics = {"PlaneStatistics", "ColumnStatistics", "FinishStatistics"};
   static constexpr Reduction kGradients = {"PlaneGradients", "ColumnGradients", "FinishGradients"};
+
+  static void* new_table(Dtype dtype, const Shape& shape, Workspace& workspace) {
+    const size_t real_bytes = std::max<size_t>(element_bytes(dtype), sizeof(float));
+    return workspace.allocate(kGradientRows * shape.samples * shape.channels * real_bytes);
+  }
+
+  void write_gradients(const GradientCall& call, Workspace& workspace) const {
+    if (!call.dx && !call.dresidual) return;
+    Needed needed = gate_of(call, call.table).with(Trait::Trains, call.table);
+    needed.with(Trait::WritesInput, call.dx).with(Trait::WritesResidual, call.dresidual);
+    sweep("BackwardSweep", call, needed.moving(call.dx, call.dresidual), workspace);
+  }
+
+  // With groups, BatchNorm's kernels run with a channel for each plane, on a table that is made for the call.
+  GroupCall expand(Dtype dtype, const Shape& shape, const void* constants, const Norm* norm, const double* moments,
+                   Workspace& workspace) const {
+    GroupCall call = {shape, new_table(dtype, shape, workspace), norm ? *norm : Norm(), moments, nullptr, nullptr};
+    call.norm.constants = const_cast<void*>(constants);
+    launch_groups("GroupTable", call, dtype, plan_groups(shape, shape.samples * shape.channels, 1), workspace);
+    return call;
+  }
+
+  void forward_groups(Forward call, const Norm* norm, const double* moments, Workspace& workspace) const {
+    for (int s = 0; s < call.stage_count; ++s) {
+      const void*& constants = call.stages[s].constants;
+      if (constants) constants = expand(call.dtype, call.shape, constants, norm, moments, workspace).table;
+    }
+    call.shape = call.shape.planes_as_channels();
+    forward(call, workspace);
+  }
+
+  void backward_groups(const Backward& call, Workspace& workspace) const {
+    const Shape& shape = call.shape;
+    GroupCall groups = expand(call.dtype, shape, call.stage.constants, nullptr, nullptr, workspace);
+    GradientCall own = {call, nullptr};
+    own.shape = shape.planes_as_channels();
+    own.stage.constants = groups.table;
+    groups.dweight = std::exchange(own.dweight, nullptr);
+    groups.dbias = std::exchange(own.dbias, nullptr);
+    if (call.dx || call.dweight || call.dbias) {
+      groups.sums = own.sums = allocate<double>(workspace, 2 * own.shape.channels + 1);
+      reduce(kGradients, own, call.dtype, gate_of(own, call.stage.x), workspace);
+      const auto planned = plan_groups(shape, shape.groups() + shape.channels, std::max(shape.group, shape.samples));
+      launch_groups("GroupGradients", groups, call.dtype, planned, workspace);
+    }
+    own.table = call.dx ? groups.table : nullptr;
+    write_gradients(own, workspace);
+  }
+
+  void launch_groups(const char* kernel, const GroupCall& call, Dtype dtype, const Planned<GroupPlan>& planned,
+                     Workspace& workspace) const {
+    const std::string name = Variant{dtype, lanes_for(dtype, true), Traits().with(Trait::General)}.name(kernel);
+    driver_.launch(name, planned.blocks, kReduceThreads, workspace.stream, &call, &planned.plan);
+  }
 
   template <class Call>
   void sweep(const char* kernel, const Call& call, Needed needed, Workspace& workspace) const {

@@ -116,4 +116,10 @@ inline Planned<FinishPlan> plan_finish(const Shape& shape, const Pair* partials)
   return {{shape, divider(shape.inner), team, partials}, ceil_div(shape.channels * team, kReduceThreads)};
 }
 
+inline Planned<GroupPlan> plan_groups(const Shape& shape, int64_t teams, int64_t terms_for_each) {
+  const int team = std::min(team_for(ceil_div(terms_for_each, kPacksInFlight)), kWarp);
+  return {{divider(shape.channels), divider(shape.group), shape.groups(), team},
+          ceil_div(teams * team, kReduceThreads)};
+}
+
 }  // namespace safe_ops::cuda

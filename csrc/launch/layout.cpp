@@ -115,6 +115,12 @@ Shape Layout::by_channel() const {
   return {per_channel / inner, channels, inner};
 }
 
+Shape Layout::by_group(int64_t groups) const {
+  const int64_t samples = sizes_[0], channels = sizes_[1], plane = numel() / (samples * channels);
+  const bool last = channels > 1 && strides_[1] == 1;
+  return {last ? plane : 1, channels, last ? 1 : plane, samples, channels / groups};
+}
+
 Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
   return empty_strided(sizes, c10::contiguous_strides(sizes), dtype, device);
 }

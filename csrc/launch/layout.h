@@ -40,6 +40,7 @@ class Layout {
   Dtype dtype() const;
   Shape flat() const { return {1, 1, numel()}; }
   Shape by_channel() const;
+  Shape by_group(int64_t groups) const;  // for a layout from in_format()
 
  private:
   Layout(const Tensor& tensor, c10::IntArrayRef strides);

@@ -14,11 +14,12 @@ struct Names {
   const char* node;
   const char* profiled[2];      // with a new result, and in place
   const char* profiled_add[2];  // likewise, after an add
+  int parameters;
 };
 
-#define SAFE_OPS_ROW(kind, name, ...) \
-  {name, #kind, {"safe_ops::" name, "safe_ops::" name "_"}, {"safe_ops::add_" name, "safe_ops::add_" name "_"}},
-inline constexpr Names kNames[] = {{"none", "", {}, {"safe_ops::add", "safe_ops::add_"}},
+#define SAFE_OPS_ROW(kind, name, count, ...) \
+  {name, #kind, {"safe_ops::" name, "safe_ops::" name "_"}, {"safe_ops::add_" name, "safe_ops::add_" name "_"}, count},
+inline constexpr Names kNames[] = {{"none", "", {}, {"safe_ops::add", "safe_ops::add_"}, 0},
                                    SAFE_OPS_ACTIVATIONS(SAFE_OPS_ROW)};
 #undef SAFE_OPS_ROW
 

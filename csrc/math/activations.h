@@ -15,14 +15,18 @@ enum class Needs {
   Input,
 };
 
-// The columns are: the kind; the name of the ATen operator; the number of its scalar parameters; those parameters as
-// torch.ops.safe_ops declares them; and what backward needs.
+// The columns are: the kind; its name, which is that of the ATen operator unless ops/stock.h says otherwise; the number
+// of its scalar parameters; those parameters as torch.ops.safe_ops declares them; and what backward needs.
 #define SAFE_OPS_ACTIVATIONS(ROW)                                           \
   ROW(Relu, "relu", 0, "", ZeroMask)                                        \
   ROW(Hardtanh, "hardtanh", 2, ", float min_val, float max_val", ZeroMask)  \
   ROW(LeakyRelu, "leaky_relu", 1, ", float negative_slope=0.01", SlopeMask) \
   ROW(Silu, "silu", 0, "", Input)                                           \
-  ROW(Hardswish, "hardswish", 0, "", Input)
+  ROW(Hardswish, "hardswish", 0, "", Input)                                 \
+  ROW(Gelu, "gelu", 0, "", Input)                                           \
+  ROW(GeluTanh, "gelu_tanh", 0, "", Input)                                  \
+  ROW(Mish, "mish", 0, "", Input)                                           \
+  ROW(Elu, "elu", 1, ", float alpha=1.0", Input)
 
 // The table with a first row for no activation at all.
 #define SAFE_OPS_ACTIVATIONS_AND_NONE(ROW) ROW(None, "none", 0, "", Nothing) SAFE_OPS_ACTIVATIONS(ROW)
@@ -62,7 +66,17 @@ constexpr Act kResidualAct = Act::Relu;
 // Whether stock's backward needs the operator's output. If not, it needs the input, of which an in-place call keeps a
 // copy.
 constexpr bool stock_saves_output(Act kind, bool in_place) {
-  return kind == Act::Relu || (kind == Act::LeakyRelu && in_place);
+  return kind == Act::Relu || ((kind == Act::LeakyRelu || kind == Act::Elu) && in_place);
+}
+
+// An activation with no mask whose derivative follows from its output. In place, it keeps that, and needs no copy of
+// its input. Backward is then given the output as x, and these parameters.
+constexpr bool can_keep_output(const Activation& act) {
+  return act.kind == Act::Elu && act.a > 0;
+}
+
+constexpr Activation reading_output(const Activation& act) {
+  return {act.kind, act.a, 1};
 }
 
 // Whether stock makes the result with empty_like. TensorIterator makes the others, and picks its own strides for

@@ -66,4 +66,69 @@ struct Formulas<M, Act::Hardswish, V> : Parameters<M> {
   }
 };
 
+template <class M, class V>
+struct Formulas<M, Act::Gelu, V> : Parameters<M> {
+  SAFE_OPS_INLINE V value(V v) const { return v * normal_cdf(v, bell(v)); }
+  SAFE_OPS_INLINE V gradient(V v, V dy) const {
+    const V height = bell(v);
+    return M::round(dy * M::fma(v, height * M::splat(0.3989422804014327), normal_cdf(v, height)));  // 1 / sqrt(2 pi)
+  }
+  SAFE_OPS_INLINE static V bell(V v) { return M::exp(v * v * M::splat(-0.5)); }
+
+  SAFE_OPS_INLINE static V normal_cdf(V v, [[maybe_unused]] V height) {
+    if constexpr (M::kIsDouble) {
+      return M::splat(0.5) * M::erfc(v * M::splat(-0.7071067811865476));
+    } else {
+      // The area beyond |v| over the bell's height there, as a polynomial in t. The fit is within 1e-8 of the area.
+      const V t = M::splat(1) / M::fma(M::at_least(v, -v), M::splat(0.28), M::splat(1));
+      V ratio = M::fma(M::splat(-0.105607872), t, M::splat(0.389059111));
+      ratio = M::fma(M::fma(ratio, t, M::splat(-0.235675923)), t, M::splat(0.267851827));
+      ratio = M::fma(M::fma(ratio, t, M::splat(0.0679189989)), t, M::splat(0.116453856));
+      const V beyond = ratio * t * height;
+      return v < M::splat(0) ? beyond : M::splat(1) - beyond;
+    }
+  }
+};
+
+// (1 + tanh(u)) / 2 is the sigmoid of 2u, where 2u = kLinear * v + kCubic * v^3.
+template <class M, class V>
+struct Formulas<M, Act::GeluTanh, V> : Parameters<M> {
+  static constexpr double kLinear = 1.5957691216057308, kCubic = kLinear * 0.044715;
+  SAFE_OPS_INLINE V value(V v) const { return v / (M::splat(1) + odds_against(v)); }
+  SAFE_OPS_INLINE V gradient(V v, V dy) const {
+    const V one = M::splat(1), odds = odds_against(v), sigmoid = one / (one + odds);
+    const V rest = v > M::splat(0) ? odds * sigmoid : one - sigmoid;  // near 1, the difference would cancel
+    // Far out, the sigmoid is flat, and a square that overflowed would turn its zero slope into NaN.
+    const V slope = M::fma(M::at_most(v * v, M::splat(1e4)), M::splat(3 * kCubic), M::splat(kLinear));
+    return M::round(dy * M::fma(v * sigmoid * rest, slope, sigmoid));
+  }
+  SAFE_OPS_INLINE static V odds_against(V v) {
+    return M::exp(v * M::fma(v * v, M::splat(-kCubic), M::splat(-kLinear)));
+  }
+};
+
+// tanh(softplus(v)) is n / (n + 2), where n = e^v * (e^v + 2). Beyond kFlat that is 1, even in double.
+template <class M, class V>
+struct Formulas<M, Act::Mish, V> : Parameters<M> {
+  static constexpr double kFlat = 21;
+  SAFE_OPS_INLINE V value(V v) const {
+    const V e = M::exp(M::at_most(v, M::splat(kFlat))), n = e * (e + M::splat(2));
+    return v * (n / (n + M::splat(2)));
+  }
+  SAFE_OPS_INLINE V gradient(V v, V dy) const {
+    const V e = M::exp(M::at_most(v, M::splat(kFlat))), n = e * (e + M::splat(2));
+    const V share = M::splat(1) / (n + M::splat(2)), bend = (e * share) * (M::fma(e, M::splat(4), M::splat(4)) * share);
+    return M::round(dy * M::fma(v, v > M::splat(kFlat) ? M::splat(0) : bend, n * share));
+  }
+};
+
+template <class M, class V>
+struct Formulas<M, Act::Elu, V> : Parameters<M> {
+  SAFE_OPS_INLINE V value(V v) const { return v < M::splat(0) ? this->a * M::expm1(v) : v; }
+  SAFE_OPS_INLINE V gradient(V v, V dy) const {
+    const V slope = this->b > M::splat(0) ? v + this->a : this->a * M::exp(v);  // see reading_output
+    return v > M::splat(0) ? dy : M::round(dy * slope);
+  }
+};
+
 }  // namespace safe_ops::math

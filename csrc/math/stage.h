@@ -1,9 +1,9 @@
 // The arithmetic of a Stage on each element, for every back end.
 //
-// `M` supplies the arithmetic: V (a scalar or a vector of Real), splat, fma, exp, select, at_least and at_most (which
-// give their first argument if it is NaN or equals the bound), round (to the tensor's dtype and back) and
-// kRoundingKeepsSign (rounding turns no normal number into zero). Build without floating-point contraction: a rebuilt
-// tensor must have the bits of the first one, whichever loop computed it.
+// `M` supplies the arithmetic: V (a scalar or a vector of Real), kIsDouble, splat, fma, exp, expm1, erfc (for double),
+// select, at_least and at_most (which give their first argument if it is NaN or equals the bound), round (to the
+// tensor's dtype and back) and kRoundingKeepsSign (rounding turns no normal number into zero). Build without
+// floating-point contraction: a rebuilt tensor must have the bits of the first one, whichever loop computed it.
 #pragma once
 
 #include "formulas.h"
@@ -49,7 +49,7 @@ struct StageMath : Formulas<M, kind> {
     }
   }
 
-  // BatchNorm's dx in training; `offset` and `slope` come from math::input_gradient_terms.
+  // A norm's dx in training; `offset` and `slope` come from its input_gradient_terms.
   SAFE_OPS_INLINE static V input_gradient(V g, V x, V mean, V scale, V offset, V slope) {
     return M::fma(g, scale, M::fma(x - mean, slope, offset));
   }

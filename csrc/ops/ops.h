@@ -38,9 +38,9 @@ inline Tensor given(Optional tensor) {
   return tensor.value_or(Tensor());
 }
 
-struct BatchNormArguments {
+struct NormArguments {
   Tensor running_mean, running_var, weight, bias;  // each may be undefined
-  bool training = false;
+  bool training = false;                           // the statistics are the input's
   double momentum = 0.1, eps = 1e-5;
   Tensor residual = {};
   Activation act = {};
@@ -48,6 +48,11 @@ struct BatchNormArguments {
 };
 
 // `write` is a permission here: the input is overwritten only if backward has no need of it.
-Tensor batch_norm(const Tensor& input, const BatchNormArguments& arguments, Write write);
+Tensor batch_norm(const Tensor& input, const NormArguments& arguments, Write write);
+
+// The arguments are those of a training call with no running statistics.
+Tensor group_norm(const Tensor& input, int64_t groups, const NormArguments& arguments);
+
+Tensor instance_norm(const Tensor& input, const NormArguments& arguments);
 
 }  // namespace safe_ops::ops

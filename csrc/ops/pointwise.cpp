@@ -57,11 +57,12 @@ Tensor activate(const Tensor& input, const Activation& act, Write write) {
   if (!recording) return run(output, layout, input, {}, 1, act, {});
 
   const bool masks = has_mask(act.kind);
-  Chain chain = in_place ? Chain::below(input) : Chain();
+  Chain chain = Chain::below(input);
   if (!masks && !chain.input) chain = {};
   auto edges = torch::autograd::collect_next_edges(input);
   const Tensor mask = masks && !chain.input ? layout.empty_mask() : Tensor();
-  Kept kept = masks || chain.input ? Kept() : Kept::shared(input);
+  const bool keeps_output = in_place && !chain.input && can_keep_output(act);
+  Kept kept = masks || chain.input || keeps_output ? Kept() : Kept::shared(input);
   Stages stages;
   if (saved::recomputing() && (!masks || is_worth_a_recipe(input)))
     stages = Stages::reading(layout, input, output.input_as_ingredient(kept));
@@ -71,6 +72,7 @@ Tensor activate(const Tensor& input, const Activation& act, Write write) {
   const auto node =
       compat::make_node<autograd::ActivationBackward>(std::move(edges), act, layout, std::move(kept), std::move(chain));
   output.record(node, result, std::move(stages).then(act), droppable);
+  if (keeps_output) node->keep_output(result);
   node->mask_stands_for_input = !stock_saves_output(act.kind, in_place);
   if (!node->mask_stands_for_input) {
     node->claim(result);

@@ -53,15 +53,16 @@ Tensor& sum_(Tensor& input, const Tensor& other, const c10::Scalar& alpha) {
 Tensor batch_norm_act(const Tensor& input, Optional running_mean, Optional running_var, Optional weight, Optional bias,
                       bool training, double momentum, double eps, Optional residual, std::string_view activation,
                       double a, double b) {
-  const BatchNormArguments args{given(running_mean),
-                                given(running_var),
-                                given(weight),
-                                given(bias),
-                                training,
-                                momentum,
-                                eps,
-                                given(residual),
-                                {parse_kind(activation), a, b}};
+  const Act kind = parse_kind(activation);
+  const NormArguments args{given(running_mean),
+                           given(running_var),
+                           given(weight),
+                           given(bias),
+                           training,
+                           momentum,
+                           eps,
+                           given(residual),
+                           {kind, a, names_of(kind).parameters > 1 ? b : 0}};
   Tensor result = after_our_op(batch_norm(input, args, Write::None));
   if (result.defined()) return result;
   result = at::batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps,

@@ -5,7 +5,7 @@
 #include <ATen/ScalarOps.h>
 #include <torch/csrc/PyInterpreter.h>
 
-#include "../autograd/batch_norm.h"
+#include "../autograd/norm.h"
 #include "../intercept/intercept.h"
 #include "../launch/names.h"
 #include "bindings.h"
@@ -85,23 +85,47 @@ std::function<Tensor(const Tensor&)> collective(py::handle exchange, const char*
   };
 }
 
-py::object batch_norm(py::handle input, py::handle running_mean, py::handle running_var, py::handle weight,
-                      py::handle bias, py::handle training, py::handle momentum, py::handle eps, py::handle residual,
-                      py::handle name, py::handle a, py::handle b, py::handle inplace, py::handle exchange) {
-  ops::BatchNormArguments args;
-  if (!is_tensor(input) || !read(running_mean, args.running_mean) || !read(running_var, args.running_var) ||
-      !read(weight, args.weight) || !read(bias, args.bias) || !PyBool_Check(training.ptr()) ||
-      !read(momentum, args.momentum) || !read(eps, args.eps) || !read(residual, args.residual) ||
-      !read(name, a, b, args.act)) {
-    return py::none();
-  }
-  args.training = training.ptr() == Py_True;
-  if (!exchange.is_none()) {
+// Takes those of torch.nn.functional.batch_norm after the input, and then the residual and the activation.
+bool read(const py::tuple& given, ops::NormArguments& args) {
+  const auto at = [&](int index) { return py::handle(PyTuple_GET_ITEM(given.ptr(), index)); };
+  args.training = at(4).ptr() == Py_True;
+  return read(at(0), args.running_mean) && read(at(1), args.running_var) && read(at(2), args.weight) &&
+         read(at(3), args.bias) && PyBool_Check(at(4).ptr()) && read(at(5), args.momentum) && read(at(6), args.eps) &&
+         read(at(7), args.residual) && read(at(8), at(9), at(10), args.act);
+}
+
+constexpr size_t kNormArguments = 11;
+
+// After those come `inplace` and the exchange.
+py::object batch_norm(py::handle input, const py::args& given) {
+  TORCH_CHECK_TYPE(given.size() == kNormArguments + 2, "wrong number of arguments");
+  ops::NormArguments args;
+  if (!is_tensor(input) || !read(given, args)) return py::none();
+  if (const py::object exchange = given[kNormArguments + 1]; !exchange.is_none()) {
     args.exchange = std::make_shared<autograd::Exchange>(
         autograd::Exchange{collective(exchange, "moments"), collective(exchange, "sums")});
   }
-  const Write write = write_mode(inplace);
+  const Write write = write_mode(given[kNormArguments]);
   return call([&] { return ops::batch_norm(borrow(input), args, write); });
+}
+
+py::object instance_norm(py::handle input, const py::args& given) {
+  TORCH_CHECK_TYPE(given.size() == kNormArguments, "wrong number of arguments");
+  ops::NormArguments args;
+  if (!is_tensor(input) || !read(given, args)) return py::none();
+  return call([&] { return ops::instance_norm(borrow(input), args); });
+}
+
+py::object group_norm(py::handle input, py::handle groups, py::handle weight, py::handle bias, py::handle eps,
+                      py::handle residual, py::handle name, py::handle a, py::handle b) {
+  ops::NormArguments args;
+  args.training = true;
+  if (!is_tensor(input) || !PyLong_CheckExact(groups.ptr()) || !read(weight, args.weight) || !read(bias, args.bias) ||
+      !read(eps, args.eps) || !read(residual, args.residual) || !read(name, a, b, args.act)) {
+    return py::none();
+  }
+  const auto count = groups.cast<int64_t>();
+  return call([&] { return ops::group_norm(borrow(input), count, args); });
 }
 
 }  // namespace
@@ -110,6 +134,8 @@ void bind_ops(py::module_& module) {
   module.def("activate", &activate);
   module.def("add", &add);
   module.def("batch_norm", &batch_norm);
+  module.def("instance_norm", &instance_norm);
+  module.def("group_norm", &group_norm);
 }
 
 }  // namespace safe_ops::python

@@ -1,6 +1,7 @@
 #include "packed.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/gather.h>
 
 #include "../math/integers.h"
 #include "../saved/direct.h"
@@ -81,6 +82,27 @@ class WindowIndices final : public Recipe {
   c10::SmallVector<Window, 3> window_;
 };
 
+class Picked final : public Recipe {
+ public:
+  explicit Picked(int64_t dims) : dims_(dims) {}
+
+  Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override {
+    const Tensor output = layout.empty();
+    const auto planes = [&](const Tensor& tensor) {
+      const int64_t cells = c10::multiply_integers(tensor.sizes().slice(tensor.dim() - dims_));
+      return tensor.view({-1, cells});
+    };
+    Tensor picked = planes(output);
+    at::gather_out(picked, planes(inputs[0]), 1, planes(inputs[1]));
+    return output;
+  }
+
+  std::string name() const override { return "picking the maxima"; }
+
+ private:
+  int64_t dims_;
+};
+
 Packed with_ingredient(std::shared_ptr<Recipe> recipe, Tensor bits, double moved) {
   recipe->ingredients.push_back(Ingredient::owned(bits));
   recipe->work.moved = moved;
@@ -111,6 +133,13 @@ Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window) 
   auto recipe = std::make_shared<WindowIndices>(window);
   Tensor codes = recipe->encode(indices);
   return with_ingredient(std::move(recipe), std::move(codes), 4.0 * indices.nbytes());
+}
+
+std::shared_ptr<Recipe> pick_by_indices(const Tensor& input, const Tensor& indices, int64_t dims) {
+  auto recipe = std::make_shared<Picked>(dims);
+  recipe->ingredients = {Ingredient::of(input), Ingredient::of(indices)};
+  recipe->work.moved = double(input.nbytes() + indices.nbytes() + indices.numel() * input.element_size());
+  return recipe;
 }
 
 }  // namespace safe_ops::recompute

@@ -1,4 +1,4 @@
-// Recipes whose one ingredient is the tensor itself, in fewer bits. They are made of stock operators, for any device.
+// Recipes that read a tensor kept in fewer bits. They are made of stock operators, for any device.
 #pragma once
 
 #include "recipe.h"
@@ -22,5 +22,8 @@ struct Window {
 // One byte for each of max-pooling's indices, which says where in its window it lies. There is no recipe if a window
 // is too large for that.
 Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window);
+
+// Picks max-pooling's output from its contiguous input, by the indices over the last `dims` dimensions.
+std::shared_ptr<Recipe> pick_by_indices(const Tensor& input, const Tensor& indices, int64_t dims);
 
 }  // namespace safe_ops::recompute

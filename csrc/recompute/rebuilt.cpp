@@ -54,7 +54,8 @@ class Rebuilt::Pass {
     }
   }
 
-  // `references` counts all that hold the part. Those beyond this pass's readers will want it again.
+  // `references` counts all that hold the part. Those beyond this pass's readers will want it again. It is 0 for a part
+  // that is not to be cached for them.
   Tensor read(Rebuilt& part, int64_t references) {
     Entry& entry = *find(part);
     if (entry.cache) return entry.cache->get();
@@ -76,7 +77,14 @@ class Rebuilt::Pass {
     std::vector<Tensor> values(inputs.size());
     for (const size_t i : order) {
       const auto& [kept, part] = inputs[i];
-      values[i] = kept ? kept->peek() : whole.tag_->recipe->ingredients[i].geometry.in(read(*part, part.use_count()));
+      if (kept) {
+        values[i] = kept->peek();
+        continue;
+      }
+      // Caching a pooling's input would take more than dropping its output has saved. Casts come several in a row.
+      const Recipe& recipe = *whole.tag_->recipe;
+      const bool may_wait = part->tag_->bytes() <= whole.tag_->bytes() || recipe.only_casts;
+      values[i] = recipe.ingredients[i].geometry.in(read(*part, may_wait ? part.use_count() : 0));
     }
     return values;
   }

@@ -18,7 +18,7 @@ class Stages::Fused final : public Recipe {
       const bool is_residual =
           &step == &steps.front() && steps.size() > 1 && !step.normalizes && step.act.kind == Act::None;
       if (!y.defined() && is_spare(x, layout)) y = x;
-      if (step.normalizes) call.shape = step.layout.by_channel();
+      if (step.normalizes) call.shape = *step.normalizes;
       // A first step that only reads a tensor needs no stage: the second takes that tensor as its residual.
       if (is_residual) {
         call.residual = address(x);
@@ -38,9 +38,10 @@ class Stages::Fused final : public Recipe {
   std::vector<Step> steps;
 };
 
-Stages Stages::normalizing(const Layout& layout, Ingredient x, const std::shared_ptr<Value>& constants) {
+Stages Stages::normalizing(const Layout& layout, const Shape& shape, Ingredient x,
+                           const std::shared_ptr<Value>& constants) {
   Stages made;
-  made.steps_.push_back({layout, /*normalizes=*/true});
+  made.steps_.push_back({layout, shape});
   made.ingredients_.push_back(std::move(x));
   made.ingredients_.push_back({constants});
   return made;
@@ -81,7 +82,7 @@ void Stages::start_from_operand() {
 
 std::optional<Shape> Stages::shape() const {
   const auto found = std::find_if(steps_.begin(), steps_.end(), [](const Step& step) { return step.normalizes; });
-  return found == steps_.end() ? std::nullopt : std::optional(found->layout.by_channel());
+  return found == steps_.end() ? std::nullopt : found->normalizes;
 }
 
 Stages Stages::then(const Activation& act) && {
@@ -96,7 +97,8 @@ Stages Stages::then(const Activation& act) && {
 Stages Stages::plus(Stages other) && {
   if (!*this || !other) return {};
   const auto mine = shape(), theirs = other.shape();
-  const bool shapes_differ = mine && theirs && (mine->channels != theirs->channels || mine->inner != theirs->inner);
+  const auto fields = [](const Shape& s) { return std::tie(s.channels, s.inner, s.samples, s.group); };
+  const bool shapes_differ = mine && theirs && fields(*mine) != fields(*theirs);
   if (shapes_differ || (steps_.size() > 1 && other.steps_.size() > 1)) other.start_from_operand();
   if (steps_.size() + other.steps_.size() > kMaxStages) return {};
 

@@ -1,4 +1,4 @@
-// The recipes of our own ops. A BatchNorm and the adds and activations after it are rebuilt by one kernel call.
+// The recipes of our own ops. A norm and the adds and activations after it are rebuilt by one kernel call.
 #pragma once
 
 #include "recipe.h"
@@ -10,7 +10,8 @@ class Stages {
  public:
   Stages() = default;
 
-  static Stages normalizing(const Layout& layout, Ingredient x, const std::shared_ptr<Value>& constants);
+  static Stages normalizing(const Layout& layout, const Shape& shape, Ingredient x,
+                            const std::shared_ptr<Value>& constants);
 
   // For the present values of an operand, which `itself` describes. These are its own stages, if they can be extended.
   static Stages reading(const Layout& layout, const Tensor& operand, Ingredient itself);
@@ -31,7 +32,7 @@ class Stages {
   // As a Stage: each step takes the one before it as its residual. Its ingredients are x, and then any constants.
   struct Step {
     Layout layout;  // the steps may see one run of memory in different shapes
-    bool normalizes = false;
+    std::optional<Shape> normalizes = {};
     Activation act = {};
     bool activate_first = false;
   };

@@ -95,12 +95,13 @@ c10::SmallVector<size_t, 2> updated_by(const c10::OperatorHandle& op, const Argu
   return {index("running_mean"), index("running_var")};
 }
 
-void tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& output,
+// Returns whether it has dealt with the output too.
+bool tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& output,
                  const Tensor& indices) {
   const Tensor& input = arguments[0].toTensor();
-  if (!input.requires_grad() || !is_worth_a_tag(indices)) return;
+  if (!input.requires_grad() || !is_worth_a_tag(indices)) return false;
   // Where a window has nothing above -inf, one of the CPU's kernels gives an index that lies outside it.
-  if (const saved::DirectDispatch direct; output.is_cpu() && !(output.amin().item<double>() > -INFINITY)) return;
+  if (const saved::DirectDispatch direct; output.is_cpu() && !(output.amin().item<double>() > -INFINITY)) return false;
   const int64_t dims = op.operator_name().name.find("3d") == std::string::npos ? 2 : 3;
   c10::SmallVector<Window, 3> window;
   for (int64_t d = 0; d < dims; ++d) {
@@ -112,7 +113,12 @@ void tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, cons
     window.push_back({input.size(d - dims), number(1), number(2) ? number(2) : number(1), number(3), number(4)});
   }
   const Packed packed = pack_window_indices(indices, window);
-  if (packed.recipe) offer(indices, packed.recipe);
+  if (!packed.recipe) return false;
+  offer(indices, packed.recipe);
+  // The CPU's kernel for contiguous input takes one cell at a time, and a dozen times as long as a copy.
+  const bool picks = input.is_cpu() && input.is_contiguous() && output.is_contiguous() && indices.is_contiguous();
+  if (picks && is_worth_a_tag(output)) offer(output, pick_by_indices(input, indices, dims));
+  return picks;
 }
 
 void tag_zeros_and_ones(const Tensor& tensor, uint32_t due_bumps) {
@@ -184,7 +190,7 @@ void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::St
   const Tensor& output = results[0].toTensor();
   if (rule.kind == Rule::Bernoulli) return tag_zeros_and_ones(output, 0);
   if (rule.kind == Rule::Dropout) return tag_dropout(rule, arguments, output, results[1].toTensor());
-  if (rule.kind == Rule::MaxPool) tag_indices(op, arguments, output, results[1].toTensor());
+  if (rule.kind == Rule::MaxPool && tag_indices(op, arguments, output, results[1].toTensor())) return;
   if (!is_worth_a_tag(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false) ||
       takes_default_dtype(rule, arguments, output))
     return;

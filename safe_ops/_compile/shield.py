@@ -1,4 +1,4 @@
-"""Keeps a converted model's stock activations and BatchNorms free of conflicts inside a compiled graph."""
+"""Keeps a converted model's stock activations and norms free of conflicts inside a compiled graph."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,7 @@ def _spellings(row: _activations.Row) -> dict[Callable[..., Any], tuple[_activat
 
 
 _FUNCTIONS = {function: how for row in _activations.TABLE for function, how in _spellings(row).items()}
+_NORMS = (F.batch_norm, F.group_norm, F.instance_norm)
 
 
 class Shield(TorchFunctionMode):
@@ -29,12 +30,12 @@ class Shield(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = func is F.batch_norm or func in _FUNCTIONS
+        known = func in _NORMS or func in _FUNCTIONS
         # Between two graphs, the model's scope does this job.
         if not (known and torch.compiler.is_compiling() and torch.is_grad_enabled() and args):
             return func(*args, **kwargs)
         input, rest = args[0], args[1:]
-        if func is F.batch_norm:
+        if func in _NORMS:
             return func(input.clone(), *rest, **kwargs)
         if not input.requires_grad:
             return func(*args, **kwargs)
@@ -49,11 +50,22 @@ class Shield(TorchFunctionMode):
         return input.copy_(result) if inplace or kwargs.get("inplace") else result
 
 
-def call_shielded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _torch.has_function_mode(Shield):
+# The compiler tells graphs apart by the classes of the modes in force. So a model at one level of `recompute` never
+# runs a graph that was made for another level, or for a stock model.
+class _Recomputing(Shield):
+    pass
+
+
+class _RecomputingMore(Shield):
+    pass
+
+
+def call_shielded(recompute: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    kind = _RecomputingMore if recompute == "more" else _Recomputing if recompute else Shield
+    if _torch.has_function_mode(kind):
         return function(*args, **kwargs)
     _prepare_compiler()
-    shield = Shield()
+    shield = kind()
     _torch.with_side_effects(_enter, shield)
     try:
         return function(*args, **kwargs)

@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _torch
 from .._compile import is_compiling_for_training
@@ -18,6 +18,18 @@ from .._guard import scope
 from .._guard.parameters import Policy
 from .._guard.recomputation import Level
 from . import fusion
+
+
+def _settings(recompute: Level | None, parameters: Policy | None) -> scope.Settings:
+    return scope.Settings(parameters, route=True, recompute=recompute, converted=True)
+
+
+def _note_in_graph(recompute: Level | None, parameters: Policy | None) -> None:
+    """A model that is called from compiled code opens no scope."""
+    scope.note_in_graph(_settings(recompute, parameters))
+
+
+_torch.run_while_tracing(_note_in_graph)
 
 
 class _Bound:
@@ -53,7 +65,7 @@ class Forward(_Bound):
         replaced: Callable[..., Any] | None,
     ) -> None:
         super().__init__(module)
-        self.settings = scope.Settings(parameters, route=True, recompute=recompute, converted=True)
+        self.settings = _settings(recompute, parameters)
         self.inner_leaf = False  # it is a layer of some converted model, and perhaps of other models too
         self.replaced = replaced  # a `forward` that was on the instance already
         self._may_fuse = not replaced and fusion.fused_forward(module) is not None
@@ -61,13 +73,15 @@ class Forward(_Bound):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             if is_compiling_for_training():
-                return call_shielded(self.__wrapped__, *args, **kwargs)
+                if is_dynamo_compiling():  # `is_compiling` is also true while another thread compiles
+                    _note_in_graph(self.settings.recompute, self.settings.parameters)
+                return call_shielded(self.settings.recompute, self.__wrapped__, *args, **kwargs)
             return self.__wrapped__(*args, **kwargs)
         forward, needs_scope = self._plan()
         if needs_scope:
             forward = functools.partial(scope.Scope(self.settings).run, forward)
         if _torch.is_under_compile() and torch.is_grad_enabled():
-            return call_shielded(forward, *args, **kwargs)
+            return call_shielded(self.settings.recompute, forward, *args, **kwargs)
         return forward(*args, **kwargs)
 
     def _plan(self) -> tuple[Callable[..., Any], bool]:

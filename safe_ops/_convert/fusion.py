@@ -15,16 +15,27 @@ from .._ops import dispatch, fused
 from .._torch import is_observed
 from ..nn import _foreign
 from ..nn._batchnorm import SafeBatchNorm
+from ..nn._groupnorm import SafeInstanceNorm
 
-_STOCK_NORMS = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
-NORMS = (*_STOCK_NORMS, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-ACTIVATIONS = {getattr(library, row.module): row for library in (torch.nn, nn) for row in _activations.TABLE}
+_LIBRARIES = (torch.nn, nn)
+_BATCH_NORMS = {nn.SyncBatchNorm, *(getattr(library, f"BatchNorm{rank}d") for library in _LIBRARIES for rank in "123")}
+_INSTANCE_NORMS = {getattr(library, f"InstanceNorm{rank}d"): rank for library in _LIBRARIES for rank in (1, 2, 3)}
+NORMS = frozenset({*_BATCH_NORMS, *_INSTANCE_NORMS, *(library.GroupNorm for library in _LIBRARIES)})
+ACTIVATIONS = {
+    getattr(library, name): [row for row in _activations.TABLE if row.module == name]
+    for library in _LIBRARIES
+    for name in {row.module for row in _activations.TABLE}
+}
 
 
 def activation_of(module: torch.nn.Module) -> Activation | None:
     """The activation that can run in place of calling `module`."""
-    row = ACTIVATIONS.get(type(module))
-    return row.of_module(module) if row and not is_observed(module) else None
+    for row in ACTIVATIONS.get(type(module), ()):
+        # A fused op counts as having saved what stock's in-place one does, which decides who sees a later write.
+        saves_the_same = not row.saves_output_in_place or module.inplace
+        if row.describes(module) and saves_the_same and not is_observed(module):
+            return row.of_module(module)
+    return None
 
 
 def fused_pair(norm: torch.nn.Module, following: torch.nn.Module) -> Activation | None:
@@ -39,8 +50,18 @@ def timm_activation(module: Any) -> Activation | None:
 def _normalize(norm: Any, input: Tensor, activation: Activation) -> Tensor:
     if isinstance(norm, SafeBatchNorm):
         return norm._normalize(input, None, activation, False)
-    norm._check_input_dim(input)
-    return _batch_norm_act(norm, input, activation)
+    if type(norm) in _BATCH_NORMS:
+        norm._check_input_dim(input)
+        return _batch_norm_act(norm, input, activation)
+    if type(norm) not in _INSTANCE_NORMS:
+        return _group_norm_act(norm, input, activation)
+    if input.dim() == _INSTANCE_NORMS[type(norm)] + 2 and input.shape[1] == norm.num_features:
+        return SafeInstanceNorm._normalize(norm, input, activation)
+    return fused.activate(norm(input), activation)  # it has no batch dimension, or earns a warning or an error
+
+
+def _group_norm_act(norm: Any, input: Tensor, activation: Activation) -> Tensor:
+    return fused.group_norm_act(input, norm.num_groups, norm.weight, norm.bias, norm.eps, activation)
 
 
 def _batch_norm_act(norm: Any, input: Tensor, activation: Activation) -> Tensor:
@@ -75,6 +96,12 @@ def _timm_batch_norm_act(module: Any, x: Any) -> Any:
     return _batch_norm_act(module, x, activation)
 
 
+def _timm_group_norm_act(module: Any, x: Any) -> Any:
+    if type(x) is not Tensor or getattr(module, "_fast_norm", True) or not (activation := timm_activation(module)):
+        return type(module).forward(module, x)
+    return _group_norm_act(module, x, activation)
+
+
 def _timm_sync_batch_norm_act(module: Any, x: Any) -> Any:
     if type(x) is not Tensor or not (activation := timm_activation(module)):
         return type(module).forward(module, x)
@@ -93,6 +120,7 @@ def _frozen_batch_norm(module: Any, x: Any) -> Any:
 
 _BY_NAME = {
     _foreign.TIMM_BATCH_NORM_ACT: _timm_batch_norm_act,
+    _foreign.TIMM_GROUP_NORM_ACT: _timm_group_norm_act,
     _foreign.FROZEN_BATCH_NORM: _frozen_batch_norm,
     "safe_ops.nn.TimmSyncBatchNormAct": _timm_sync_batch_norm_act,
 }

@@ -19,7 +19,7 @@ from .report import Conflict, Kind, Report
 from .saved import STATISTICS, Saved, Write, is_readable, same_bytes, storage_of
 
 # The only writes that the fallback lets through beside a backward hook.
-_ROUTED_WRITES = {"add_", *(f"{kind}_" for kind in _activations.BY_KIND)}
+_ROUTED_WRITES = {"add_", *(f"{row.operator}_" for row in _activations.TABLE)}
 
 
 class _Holdings:

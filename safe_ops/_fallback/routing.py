@@ -54,7 +54,7 @@ def _intercept(
 @functools.cache
 def install(is_routing: Callable[[], bool]) -> None:
     aten, construct = torch.ops.aten, getattr(*patches.BACKWARD_HOOK_INIT)
-    writers = (aten.add_.Tensor, *(getattr(aten, f"{kind}_").default for kind in _activations.BY_KIND))
+    writers = (aten.add_.Tensor, *{getattr(aten, f"{row.operator}_").default for row in _activations.TABLE})
     _intercept((aten.batch_norm.default,), _before_batch_norm, is_routing)
 
     # Python in front of `add_` slows every optimizer step, and `torch.func` cannot pass it a number. So the writers

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _holders, _torch
+from .._compile import graphs
 from .._native.interface import AnyLoan
 from .._native.loader import native
 from .._torch import Hooks, patches
@@ -32,7 +33,7 @@ class Settings(NamedTuple):
     """None leaves a choice to the enclosing scope."""
 
     parameters: Policy | None = None
-    route: bool = False  # stock's activations, adds and batch_norm go to our ops
+    route: bool = False  # stock's activations, adds and norms go to our ops
     recompute: Level | None = None
     converted: bool = False  # they do so under other hooks too, and when they record nothing
 
@@ -239,6 +240,29 @@ def _enable_hooks() -> None:
         _local.state.suspended = None
 
 
+def _wishes(settings: Settings | None = None) -> graphs.Wishes | None:
+    """What these settings, or else those in force, ask of the compiler."""
+    if not (own := settings or current()):
+        return None
+
+    def run_guarded(function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args) if current() else Scope(own).run(function, *args)
+
+    return graphs.Wishes(own.recompute if own.converted else None, run_guarded)
+
+
+def note_in_graph(settings: Settings) -> None:
+    graphs.install(_wishes)
+    if wishes := _wishes(settings):
+        graphs.note(wishes)
+
+
+def _set_tracing(is_tracing: bool) -> bool:
+    """The compiler calls this as it traces each operation."""
+    graphs.install(_wishes)
+    return _torch.set_tracing(is_tracing)
+
+
 class _InheritingThread(threading.Thread):
     """One of DataParallel's workers, which runs in the scope of the thread that made it."""
 
@@ -254,7 +278,9 @@ class _InheritingThread(threading.Thread):
 
 
 _torch.never_compile(Scope.__init__, Scope.open, Scope.close, current, is_in_force, Settings.within, nor_callees=True)
-_torch.never_compile(_push_hooks, _disable_hooks, _enable_hooks, _refresh, _Local.__init__, nor_callees=True)
+_torch.never_compile(
+    _push_hooks, _disable_hooks, _enable_hooks, _set_tracing, _refresh, _Local.__init__, nor_callees=True
+)
 _torch.never_compile(Delegate.__call__, Delegate.__getattr__, nor_callees=True)
 _torch.never_compile(Scope.run, Delegate.unpack, nor_callees=False)  # what they call may be compiled
 
@@ -264,6 +290,7 @@ _shims = patches.Shims(
         patches.PUSH_HOOKS: _push_hooks,
         patches.DISABLE_HOOKS: _disable_hooks,
         patches.ENABLE_HOOKS: _enable_hooks,
+        patches.SET_TRACING: _set_tracing,
         patches.DATA_PARALLEL_THREADING: SimpleNamespace(**{**vars(threading), "Thread": _InheritingThread}),
     }
 )

@@ -114,6 +114,13 @@ class Extension(Native, Protocol):
     def activations(self) -> dict[str, int]:
         """The C++ table: each kind, with its number of parameters."""
 
+    def group_norm(
+        self, input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, *activation: Any
+    ) -> Tensor | None: ...
+
+    def instance_norm(self, input: Tensor, /, *arguments: Any) -> Tensor | None:
+        """Takes those of `batch_norm`, up to `b`."""
+
     def cuda_backend(self, driver: str, device: int, kernel: Callable[[str], bytes], /) -> int:
         """The address of a new back end, which launches through the library `driver` what `kernel` gives for a name."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -9,11 +10,13 @@ from .. import _compile, _fallback
 from .._native.loader import extension, native
 
 
+def _is_routing() -> bool:
+    """Under `patch` and `convert` the guard protects stock's kernels and replays them, which takes less memory."""
+    return bool(extension and extension.is_routing())
+
+
 def _needs_fallback(input: Tensor) -> bool:
-    # Under `patch` and `convert` the guard protects stock's kernels and replays them, which takes less memory.
-    if extension and extension.is_routing():
-        return False
-    return _fallback.is_ordinary(input) and native.backend_name(input.device) is None
+    return not _is_routing() and _fallback.is_ordinary(input) and native.backend_name(input.device) is None
 
 
 def activate(input: Tensor, kind: str, a: float, b: float, inplace: bool) -> Tensor | None:
@@ -37,3 +40,18 @@ def batch_norm(*arguments: Any, exchange: object = None) -> Tensor | None:
     arguments += (exchange,)
     result = native.batch_norm(*arguments)
     return _fallback.batch_norm(*arguments) if result is None and _needs_fallback(arguments[0]) else result
+
+
+def group_norm(*arguments: Any) -> Tensor | None:
+    return None if is_compiling() or not extension else extension.group_norm(*arguments)
+
+
+def instance_norm(*arguments: Any) -> Tensor | None:
+    return None if is_compiling() or not extension else extension.instance_norm(*arguments)
+
+
+def stock_needs_copies(input: Tensor) -> bool:
+    """Whether a stock operator that stands in for one of ours must be given copies, for no one else to overwrite."""
+    if is_compiling():
+        return _compile.is_compiling_for_training()
+    return torch.is_grad_enabled() and not _is_routing() and _fallback.is_ordinary(input)

@@ -1,4 +1,4 @@
-"""BatchNorm (+ residual) (+ activation), for `functional`, `nn` and `convert` alike. It can be scripted."""
+"""A norm (+ residual) (+ activation), for `functional`, `nn` and `convert` alike. It can be scripted."""
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +47,40 @@ def batch_norm_act(
     if output is None:
         output = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return activate(output if residual is None else output + residual, activation)
+
+
+def group_norm_act(
+    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: Activation
+) -> Tensor:
+    if not torch.jit.is_scripting():
+        output = dispatch.group_norm(input, groups, weight, bias, eps, None, *activation)
+        if output is not None:
+            return output
+        if dispatch.stock_needs_copies(input):
+            input, weight = input.clone(), None if weight is None else weight.clone()
+    return activate(F.group_norm(input, groups, weight, bias, eps), activation)
+
+
+def instance_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    activation: Activation,
+) -> Tensor:
+    if not torch.jit.is_scripting():
+        arguments = (input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+        output = dispatch.instance_norm(*arguments, None, *activation)
+        if output is not None:
+            return output
+        if dispatch.stock_needs_copies(input):  # stock makes its own of the others
+            input = input.clone()
+    normalized = F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    return activate(normalized, activation)
 
 
 def check_residual(input: Tensor, residual: Tensor) -> None:

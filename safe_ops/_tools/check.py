@@ -78,16 +78,17 @@ class _Trial:
             values = values.contiguous(memory_format=torch.channels_last)
         return self._pair(values, compare_gradient)
 
-    def by_channel(self, layout: str, trained: bool) -> tuple[Tensor, Tensor]:
+    def by_channel(self, layout: str, trained: bool, own: bool = False) -> tuple[Tensor, Tensor]:
+        """With `own`, in the activations' dtype, however narrow that is."""
         values = self._random(_SHAPES[layout][1:2]).abs() + 0.5
-        return self._pair(values.to(torch.promote_types(self.dtype, torch.float32)), trained)
+        return self._pair(values.to(self.dtype if own else torch.promote_types(self.dtype, torch.float32)), trained)
 
     def error(self, pairs: list[tuple[Tensor, Tensor]], before: Tensor, activation: str | None) -> float:
         """Over `pairs`, of which the first is the output, and the gradients. `before` is the activation's input."""
         output, expected = pairs[0]
         eps = torch.finfo(self.dtype).eps
         dy = torch.empty_like(output, device="cpu").copy_(self._random(output.shape) + 0.5)
-        kinks = _activations.BY_FUNCTION[activation].kinks if activation else ()
+        kinks = _activations.BY_NAME[activation].kinks if activation else ()
         for kink in kinks:  # rounding decides which side a value next to it is on
             dy[(before - kink).abs() < 32 * eps] = 0
         ours, exact = zip(*self._leaves, strict=True)
@@ -103,9 +104,11 @@ class _Trial:
 def _activation(trial: _Trial, name: str, inplace: bool) -> float:
     x, exact = trial.activations("NC")
     # The view does not start on a 16-byte boundary.
-    y = getattr(F, name)(x.clone()[1:], inplace=True) if inplace else getattr(F, name)(x)
+    row = _activations.BY_NAME[name]
+    ours, stock = (functools.partial(getattr(library, row.function), **dict(row.form)) for library in (F, TF))
+    y = ours(x.clone()[1:], inplace=True) if inplace else ours(x)
     before = exact[1:] if inplace else exact
-    return trial.error([(y, getattr(TF, name)(before))], before, name)
+    return trial.error([(y, stock(before))], before, name)
 
 
 def _add(trial: _Trial, relu: bool) -> float:
@@ -125,6 +128,14 @@ def _batch_norm(trial: _Trial, layout: str, training: bool, residual: bool, acti
     before = (normalized.movedim(1, -1) * weight[1] + bias[1]).movedim(-1, 1) + exact_skip
     expected = getattr(TF, activation)(before) if activation else before
     return trial.error([(y, expected), mean, variance], before, activation)
+
+
+def _group_norm(trial: _Trial, layout: str, groups: int) -> float:
+    (x, exact), weight, bias = trial.activations(layout), *(trial.by_channel(layout, True, own=True) for _ in range(2))
+    y = getattr(F, _SMOOTH)(F.group_norm(x, groups, weight[0], bias[0]))
+    normalized = _normalized(exact.reshape(1, len(exact) * groups, -1)).reshape(exact.shape)
+    before = (normalized.movedim(1, -1) * weight[1] + bias[1]).movedim(-1, 1)
+    return trial.error([(y, getattr(TF, _SMOOTH)(before))], before, _SMOOTH)
 
 
 def _recomputed(trial: _Trial) -> float:
@@ -152,9 +163,10 @@ def _overwritten(trial: _Trial) -> float:
 
 def _cases() -> dict[str, Callable[[_Trial], float]]:
     cases: dict[str, Callable[[_Trial], float]] = {}
-    for name in _activations.BY_FUNCTION:
+    for name, row in _activations.BY_NAME.items():
         cases[name] = functools.partial(_activation, name=name, inplace=False)
-        cases[f"{name}, in place"] = functools.partial(_activation, name=name, inplace=True)
+        if row.has_inplace:
+            cases[f"{name}, in place"] = functools.partial(_activation, name=name, inplace=True)
     cases["add_"] = functools.partial(_add, relu=False)
     cases["add_relu"] = functools.partial(_add, relu=True)
     for layout in _SHAPES:
@@ -167,6 +179,8 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
             cases[f"{name}, {layout}"] = functools.partial(
                 _batch_norm, layout=layout, training=training, residual=residual, activation=activation
             )
+    for layout, groups in (("NCHW", 3), ("channels_last", 2)):
+        cases[f"group_norm+{_SMOOTH}, {layout}"] = functools.partial(_group_norm, layout=layout, groups=groups)
     return cases | {"overwritten input and output": _overwritten, "patch()": _recomputed}
 
 
@@ -184,9 +198,9 @@ def full(device: torch.device) -> Iterator[Result]:
 
 
 def quick(device: torch.device) -> Iterator[Result]:
-    """One case for each dtype, since each CUDA kernel that it launches has to be compiled. They launch every kind."""
+    """Few cases, since each CUDA kernel that they launch has to be compiled. They cover every kind and dtype."""
     names = ["batch_norm+add+relu, NCHW", _SLOPED, f"batch_norm+{_SMOOTH}, channels_last", "batch_norm, NC"]
-    return _run(device, zip(names, DTYPES, strict=True))
+    return _run(device, [*zip(names, DTYPES, strict=True), (f"group_norm+{_SMOOTH}, NCHW", torch.float32)])
 
 
 def first_failure(device: torch.device) -> str | None:

@@ -53,9 +53,11 @@ def race(
     steps: Mapping[str, Step], device: torch.device, rounds: int, min_seconds: float = 0.02
 ) -> dict[str, list[float]]:
     """Each step's time in each round. The steps take turns, so that a change in the machine's load hits all."""
-    calls = {name: max(1, round(min_seconds / seconds(step, device))) for name, step in steps.items()}
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for index in range(rounds):
+    trial = {name: seconds(step, device) for name, step in steps.items()}
+    calls = {name: max(1, round(min_seconds / trial[name])) for name in steps}
+    done = int(min(trial.values()) > 1)  # a trial of over a second is as good as a round
+    times = {name: [trial[name]] * done for name in steps}
+    for index in range(done, rounds):
         for name in list(steps)[:: 1 if index % 2 else -1]:
             times[name].append(seconds(steps[name], device, calls[name]))
     return times

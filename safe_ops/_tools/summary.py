@@ -15,6 +15,7 @@ from .comparison import compare, copy_of
 
 _SECTIONS = ("On our kernels", "Fused", "Left alone")
 _LAYERS = (*fusion.ACTIVATIONS, *fusion.NORMS)
+_TIMM_NORMS = (_foreign.TIMM_BATCH_NORM_ACT, _foreign.TIMM_GROUP_NORM_ACT)
 
 
 def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
@@ -25,7 +26,7 @@ def _findings(model: torch.nn.Module) -> Iterator[tuple[str, str, str]]:
             yield "On our kernels", kind, name
         elif known_as == _foreign.FROZEN_BATCH_NORM:
             yield "Fused", f"{kind}: scale and shift in one pass", name
-        elif known_as == _foreign.TIMM_BATCH_NORM_ACT or type(module) is nn.TimmSyncBatchNormAct:
+        elif known_as in _TIMM_NORMS or type(module) is nn.TimmSyncBatchNormAct:
             if fusion.timm_activation(module):
                 yield "Fused", f"{kind} + {type(module.act).__name__}", name
             else:
@@ -57,7 +58,7 @@ def _describe(model: torch.nn.Module) -> Iterator[str]:
         yield f"{section}:" if found else f"{section}: nothing"
         for what, names in found.items():
             yield f"  {len(names):4} x {what} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
-    yield "An in-place add or activation that follows any other BatchNorm joins its backward pass at run time."
+    yield "An activation or in-place add that follows any other of these norms joins its backward pass at run time."
 
 
 def summary(model: torch.nn.Module, *example_inputs: Any) -> None:

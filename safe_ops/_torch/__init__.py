@@ -1,4 +1,4 @@
-"""The uses of PyTorch's private Python interface. Those of `explain` and of the fallback have a module each."""
+"""The uses of PyTorch's private Python interface. `explain`, the fallback and the compiler have a module each."""
 
 import copy
 import functools
@@ -21,6 +21,7 @@ push_hooks = _autograd._push_saved_tensors_default_hooks
 pop_hooks = _autograd._pop_saved_tensors_default_hooks
 disable_hooks = _autograd._saved_tensors_hooks_disable
 enable_hooks = _autograd._saved_tensors_hooks_enable
+set_tracing = _autograd._saved_tensors_hooks_set_tracing
 hooks_enabled = _autograd._saved_tensors_hooks_is_enabled
 
 # The method by which DataParallel makes a shallow copy of a module.

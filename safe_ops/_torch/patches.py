@@ -16,6 +16,7 @@ from torch.utils.hooks import BackwardHook
 PUSH_HOOKS = (torch._C._autograd, "_push_saved_tensors_default_hooks")
 DISABLE_HOOKS = (torch._C._autograd, "_saved_tensors_hooks_disable")
 ENABLE_HOOKS = (torch._C._autograd, "_saved_tensors_hooks_enable")
+SET_TRACING = (torch._C._autograd, "_saved_tensors_hooks_set_tracing")
 DATA_PARALLEL_THREADING = (importlib.import_module("torch.nn.parallel.parallel_apply"), "threading")
 
 # While `explain` runs.
@@ -27,6 +28,12 @@ BACKWARD_HOOK_FORWARD = (BackwardHookFunction, "forward")
 MODULE_CALL = (torch.nn.Module, "_compiled_call_impl")
 SAVED_TENSORS = (torch.autograd.function.BackwardCFunction, "saved_tensors")
 TRITON_LAUNCH = ("triton.runtime.jit", "JITFunction", "run")  # by name, since it is never imported for our sake
+
+# For good, once `torch.compile` has met a scope or a converted model.
+CALL_BACKEND = ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
+
+# While a converted model's graph is compiled.
+CHOOSE_SAVED = ("torch._functorch", "partitioners", "choose_saved_values_set")
 
 # For good, and only with no extension.
 BACKWARD_HOOK_INIT = (BackwardHook, "__init__")

@@ -8,7 +8,7 @@ from .. import functional
 from .._ops import dispatch
 from ._leaf import Leaf
 
-__all__ = ["Add", "Hardswish", "LeakyReLU", "ReLU", "ReLU6", "SiLU"]
+__all__ = ["ELU", "GELU", "Add", "Hardswish", "LeakyReLU", "Mish", "ReLU", "ReLU6", "SiLU"]
 
 
 class ReLU(torch.nn.ReLU, Leaf):
@@ -48,6 +48,27 @@ class Hardswish(torch.nn.Hardswish, Leaf):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.hardswish(input, self.inplace)
+
+
+class GELU(torch.nn.GELU, Leaf):
+    """`torch.nn.GELU` whose saved input survives a later write."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(input, approximate=self.approximate)
+
+
+class Mish(torch.nn.Mish, Leaf):
+    """`torch.nn.Mish` whose saved input survives a later write."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.mish(input, self.inplace)
+
+
+class ELU(torch.nn.ELU, Leaf):
+    """`torch.nn.ELU` whose saved input, or in place its saved output, survives a later write."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.elu(input, self.alpha, self.inplace)
 
 
 class Add(Leaf):

@@ -103,7 +103,7 @@ class BatchNormAct(SafeBatchNorm, Activated):
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
     def extra_repr(self) -> str:
-        row = _activations.BY_FUNCTION.get(self.activation or "")
+        row = _activations.BY_NAME.get(self.activation or "")
         slope = f", negative_slope={self.negative_slope}" if row and "negative_slope" in dict(row.parameters) else ""
         inplace = ", inplace=True" if self.inplace else ""
         return f"{super().extra_repr()}, activation={self.activation!r}{slope}{inplace}"

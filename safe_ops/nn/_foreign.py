@@ -2,6 +2,7 @@
 
 TIMM_BATCH_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
 TIMM_SYNC_BATCH_NORM_ACT = "timm.layers.norm_act.SyncBatchNormAct"
+TIMM_GROUP_NORM_ACT = "timm.layers.norm_act.GroupNormAct"
 FROZEN_BATCH_NORM = "torchvision.ops.misc.FrozenBatchNorm2d"
 
 

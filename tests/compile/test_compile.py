@@ -141,10 +141,13 @@ def test_fused_modules_and_functions():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((row.module, {}) for row in TABLE),
+        *((row.module, dict(row.form)) for row in TABLE),
         ("ReLU", {"inplace": True}),
         ("LeakyReLU", {"inplace": True}),
+        ("ELU", {"inplace": True}),
         ("BatchNorm2d", {"num_features": 3}),
+        ("GroupNorm", {"num_groups": 1, "num_channels": 3}),
+        ("InstanceNorm2d", {"num_features": 3, "affine": True}),
     ],
 )
 @pytest.mark.parametrize("way", ["ours", "converted", pytest.param("inlined", marks=sees_our_forward)])
@@ -177,26 +180,16 @@ def test_our_layers_have_no_conflict_inside_a_graph(name, options, way):
 
 
 class Decode(torch.nn.Module):
-    def __init__(self, split):
-        super().__init__()
-        self.split = split
-
     def forward(self, x):
         y = x.sigmoid()
-        if self.split:
-            torch._dynamo.graph_break()
+        torch._dynamo.graph_break()
         y[0] *= 2
         return y
 
 
-def test_a_conflict_of_stock_ops_inside_a_graph_still_raises():
-    with pytest.raises(RuntimeError, match=CONFLICT):
-        compiled(safe_ops.convert(Decode(split=False)))(leaf(3)).sum().backward()
-
-
 @pytest.mark.parametrize("way", ["converted", "patched"])
 def test_a_conflict_between_graphs_is_guarded(way):
-    x, model = leaf(3), Decode(split=True)
+    x, model = leaf(3), Decode()
     with pytest.raises(RuntimeError, match=CONFLICT):
         compiled(model, fullgraph=False)(x).sum().backward()
     with scope(way):

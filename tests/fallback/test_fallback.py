@@ -10,11 +10,13 @@ import torch.nn.functional as TF
 from support import (
     ACTIVATIONS,
     CONFLICT,
+    KINKS,
     MASKED,
     ROOT,
     assert_same,
     assert_same_strides,
     channels_last,
+    function_of,
     held_bytes,
     leaf,
 )
@@ -63,15 +65,18 @@ def test_activations_match_stock_and_survive_later_writes(name, arrange, inplace
     source, results = leaf(3, 4, 5, 7, dtype=dtype), []
     for library in (F, TF):
         x = arrange(source * 4)
-        y = getattr(library, name)(x, inplace=inplace)
+        if (library, name, inplace) == (TF, "elu", True):  # stock's would work from its rounded output
+            y = x.copy_(TF.elu(x.clone()))
+        else:
+            y = function_of(library, name)(x, inplace=inplace)
         assert (y is x) == inplace
         values, loss = y.clone(), y.clone().square().sum()
         results.append((values, y))
         if library is F:
             x.detach().fill_(9), y.detach().fill_(-9)
         results[-1] += torch.autograd.grad(loss, source)
-    # Stock's own SiLU rounds differently on dense and on strided input.
-    (torch.testing.assert_close if name == "silu" else assert_same)(results[0][::2], results[1][::2])
+    # Stock's own smooth activations round differently on dense and on strided input.
+    (assert_same if KINKS[name] else torch.testing.assert_close)(results[0][::2], results[1][::2])
     assert_same_strides(results[0][1], results[1][1])
 
 

@@ -1,5 +1,6 @@
 """Where stock's operators differ between a GPU and the CPU, and the check."""
 
+import functools
 import itertools
 
 import pytest
@@ -45,6 +46,24 @@ def test_the_output_has_stocks_strides(dtype, arrangement):
             stock, ours = (library.batch_norm(x, *state, training) for library in (TF, safe_ops.functional))
         assert ours.grad_fn.name().startswith("Safe")
         assert ours.stride() == stock.stride(), (training, affine, cudnn)
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_groups_and_instances_have_stocks_strides_and_dtypes(autocast, dtype, arrangement):
+    x = ARRANGEMENTS[arrangement](lambda *shape: torch.ones(shape, dtype=dtype, device="cuda")).requires_grad_()
+    weight = by_channel(torch.float32 if autocast else dtype, True)
+    calls = [lambda library: library.group_norm(x, 2, weight)]
+    calls += [lambda library: library.instance_norm(x, weight=weight)] * (x[0, 0].numel() > 1)
+    for call in calls:
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            stock, ours = call(TF), call(safe_ops.functional)
+            with safe_ops.patch():
+                routed = call(TF)
+        for result in (ours, routed):
+            assert result.grad_fn.name().startswith(("SafeGroupNorm", "SafeInstanceNorm"))
+            assert (result.stride(), result.dtype) == (stock.stride(), stock.dtype)
 
 
 @pytest.mark.parametrize("arrangement", ["sequence", "channels_first", "channels_between", "transposed_matrix"])
@@ -98,8 +117,17 @@ def stocks_arithmetic():
     def on_cpu(function):
         return lambda x, *others: function(x.cpu(), *(o.cpu() if torch.is_tensor(o) else o for o in others))
 
+    def copy(x, source, non_blocking=False):
+        """All but the last step is on the CPU. That is a memcpy, which the stand-in does carry out."""
+        if source.is_cuda:
+            source = stock_copy(torch.empty_like(source, device="cpu"), source)
+        return stock_copy(x, torch.empty_like(x, device="cpu").copy_(source))
+
     library = torch.library.Library("aten", "IMPL")
     if standin.IS_THE_GPU:
+        kernel = torch.library.get_kernel("aten::copy_", "CUDA")
+        stock_copy = functools.partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CUDA))
+        library.impl("copy_", copy, "CUDA")
         library.impl("mul.Tensor", lambda x, other: on_cpu(torch.mul)(x, other).to(x.device), "CUDA")
         library.impl("mul_.Tensor", lambda x, other: x.copy_(on_cpu(torch.mul)(x, other)), "CUDA")
         library.impl("fill_.Scalar", lambda x, value: x.copy_(torch.full(x.shape, value, dtype=x.dtype)), "CUDA")

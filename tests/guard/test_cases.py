@@ -29,7 +29,8 @@ def test_swapping_the_import_is_enough(path, anywhere):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@cases("drop_in", "guard", "views")
+@pytest.mark.filterwarnings("ignore:.*runs uncompiled")
+@cases("drop_in", "guard", "views", "compiled")
 def test_patch_is_enough(path, recompute, anywhere):
     case = load(path)
     expected = case.run(True)

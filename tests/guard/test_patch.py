@@ -8,7 +8,17 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as TF
-from support import ACTIVATIONS, CONFLICT, HAS_TORCHSCRIPT, growth, leaf, native, node_names, state_and_gradients
+from support import (
+    ACTIVATIONS,
+    CONFLICT,
+    HAS_TORCHSCRIPT,
+    function_of,
+    growth,
+    leaf,
+    native,
+    node_names,
+    state_and_gradients,
+)
 from torch import nn
 
 from safe_ops import patch, unpatch
@@ -27,13 +37,16 @@ def attributes():
 @pytest.mark.parametrize(
     "call",
     [
-        *(getattr(TF, name) for name in ACTIVATIONS),
+        *(function_of(TF, name) for name in ACTIVATIONS),
         torch.relu,
         torch.relu_,
         torch.Tensor.relu_,
         nn.ReLU(inplace=True),
         nn.BatchNorm1d(3).double(),
         lambda x: TF.batch_norm(x, None, None, training=True),
+        nn.GroupNorm(1, 3).double(),
+        lambda x: torch.group_norm(x, 1),
+        lambda x: TF.instance_norm(x[None]),
         lambda x: x.__iadd__(torch.ones_like(x)),
     ],
 )

@@ -80,7 +80,7 @@ def test_each_generation_compiles_and_passes_the_check(on_cpu, number):
     with standin.trace() as works:
         assert [str(result) for result in check.full(CPU) if not result.passed] == []
     one_of_each_kind = {work.name.rpartition("Float16")[0]: work.name for work in works if "Float16" in work.name}
-    assert len(one_of_each_kind) == 16
+    assert len(one_of_each_kind) == 20
     for name in one_of_each_kind.values():
         assert cuda.compile_kernel(name, f"sm_{number}").image.startswith(b"\x7fELF")
 
@@ -131,6 +131,19 @@ def test_a_small_layer_keeps_the_chip_busy(on_cpu, shape, layout):
     with standin.set_to(most_blocks=standin.NO_BLOCKS), standin.trace() as works:
         step(shape, torch.bfloat16, layout)
     assert min(work.blocks for work in works if "Finish" not in work.name) >= 96
+
+
+@pytest.mark.parametrize(("shape", "groups"), [((1, 320, 64, 64), 32), ((1, 4, 64, 64, 64), 4), ((1, 64, 128, 128), 1)])
+def test_one_sample_of_groups_keeps_the_chip_busy_within_64_registers(on_cpu, shape, groups):
+    on_cpu()
+    x = torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
+    with standin.set_to(most_blocks=standin.NO_BLOCKS), standin.trace() as works:
+        F.silu(F.group_norm(x, groups)).backward(x.detach())
+    passes = [work for work in works if "Finish" not in work.name and "Group" not in work.name]
+    assert len(passes) == 5 and min(work.blocks for work in passes) >= 96
+    for name in {work.name for work in works}:
+        report = machine_code_report(name, 90)
+        assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64 and "0 bytes spill stores" in report, name
 
 
 @pytest.mark.parametrize("name", [name for name in cuda.common_kernels() if "BFloat16" in name and "Masks" in name])

@@ -16,6 +16,7 @@ REPLACED = {
     *("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
     *(name for row in TABLE for name in (row.module, row.function)),
     *("relu_", "leaky_relu_", "batch_norm", "functional"),
+    *("GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d", "elu_", "group_norm", "instance_norm"),
 }
 
 
@@ -54,7 +55,7 @@ def test_signatures_are_torchs(ours, stock):
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    for name in REPLACED & public(stock) - {"functional", "relu_", "leaky_relu_"}:  # the last two are builtins
+    for name in REPLACED & public(stock) - {"functional", "relu_", "leaky_relu_", "elu_", "gelu"}:  # builtins
         ours_, theirs = getattr(ours, name), getattr(stock, name)
         if inspect.isclass(theirs):
             ours_, theirs = ours_.__init__, theirs.__init__
@@ -97,7 +98,7 @@ def test_functional_is_ours_by_every_route():
 
 @pytest.mark.parametrize("name", sorted(name for name in REPLACED if name[0].isupper()))
 def test_modules_print_and_load_as_torchs(name):
-    arguments = (3,) if "Norm" in name else ()
+    arguments = (3, 6) if name == "GroupNorm" else (3,) if "Norm" in name else ()
     ours, stock = getattr(safe_ops.nn, name)(*arguments), getattr(torch.nn, name)(*arguments)
     assert repr(ours) == repr(stock)
     ours.load_state_dict(stock.state_dict())

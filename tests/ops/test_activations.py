@@ -6,6 +6,7 @@ import torch.nn.functional as TF
 from support import (
     ACTIVATIONS,
     DTYPES,
+    EXACT_ACTIVATIONS,
     KINKS,
     MASKED,
     SMOOTH,
@@ -14,14 +15,17 @@ from support import (
     assert_same,
     assert_same_strides,
     channels_last,
+    function_of,
     growth,
     held_bytes,
     leaf,
+    module_of,
     name_of,
     native,
 )
 from torch.autograd import gradcheck, gradgradcheck
 
+import safe_ops
 from safe_ops import functional as F
 from safe_ops import nn
 from safe_ops._activations import TABLE
@@ -40,9 +44,9 @@ def run(function, x, dy, **options):
 def test_every_tail_and_a_large_input(device, threads, name, dtype):
     for size in [*range(1, 36), 63, 64, 65, 511, 513, 70_001]:
         x, dy = (torch.randn(2, size, device=device) * 4).to(dtype)
-        expected = run(STOCK_ACTIVATIONS[name], x.double(), dy.double())
+        expected = run(EXACT_ACTIVATIONS[name], x.double(), dy.double())
         for inplace in (False, True):
-            y, dx = run(getattr(F, name), x, dy, inplace=inplace)
+            y, dx = run(function_of(F, name), x, dy, inplace=inplace)
             assert y.grad_fn.name().startswith("Safe")
             assert y.dtype == dx.dtype == dtype
             assert_near(y, expected[0], scale=float(x.abs().max()))
@@ -53,7 +57,7 @@ def test_every_tail_and_a_large_input(device, threads, name, dtype):
 @pytest.mark.parametrize("name", MASKED)
 def test_every_16_bit_value_matches_stock(device, name, dtype):
     x = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(dtype)
-    assert_same(getattr(F, name)(x), STOCK_ACTIVATIONS[name](x))
+    assert_same(function_of(F, name)(x), STOCK_ACTIVATIONS[name](x))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
@@ -61,11 +65,12 @@ def test_every_16_bit_value_matches_stock(device, name, dtype):
 def test_every_16_bit_value_is_within_a_rounding(device, name, dtype):
     """Against float64, for values and gradients. The arithmetic is float32, whose own error counts near a zero."""
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    actual = run(getattr(F, name), x.to(device), torch.ones_like(x, device=device))
-    expected = run(STOCK_ACTIVATIONS[name], x.double(), torch.ones_like(x).double())
+    actual = run(function_of(F, name), x.to(device), torch.ones_like(x, device=device))
+    expected = run(EXACT_ACTIVATIONS[name], x.double(), torch.ones_like(x).double())
     limits, number = torch.finfo(dtype), ~x.isnan()
     # The CPU's float32 e^v is infinite from 2^127.5 on, where v is 88.4, and what is divided by it comes out as zero.
-    value_floor = max(limits.smallest_normal * limits.eps, 88.4 / 2**127.5)
+    # Mish multiplies by e^v instead, which is zero below 2^-126.5.
+    value_floor = max(limits.smallest_normal * limits.eps, 88.4 / 2 ** (126.5 if name == "mish" else 127.5))
     for ours, exact, floor in zip(actual, expected, (value_floor, torch.finfo(torch.float32).eps), strict=True):
         ours, exact = ours.cpu().double()[number], exact[number]
         torch.testing.assert_close(ours, exact, rtol=limits.eps, atol=floor, equal_nan=True)
@@ -83,12 +88,12 @@ def test_the_two_tables_agree():
     assert native.activations() == {row.kind: len(row.parameters) for row in TABLE}
 
 
-@pytest.mark.parametrize("row", TABLE, ids=lambda row: row.module)
+@pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
 def test_each_row_describes_its_module_and_function(row):
-    x, stock = leaf(50) * 4, getattr(torch.nn, row.module)()
+    x, stock = leaf(50) * 4, module_of(torch.nn, row.name)
     assert row.of_module(stock) == row.activation()
     with torch.profiler.profile() as profile:
-        results = getattr(nn, row.module)()(x), getattr(F, row.function)(x)
+        results = module_of(nn, row.name)(x), function_of(F, row.name)(x)
     assert [event.name for event in profile.events()].count(f"safe_ops::{row.kind}") == 2
     torch.testing.assert_close(results, (stock(x), stock(x)))
     assert hasattr(stock(x).grad_fn, "_saved_result") == row.stock_saves_output
@@ -98,8 +103,9 @@ def test_each_row_describes_its_module_and_function(row):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_special_values_match_stock(device, name, dtype):
     x = torch.tensor([NAN, -INF, -0.0, 0.0, 6.0, INF, -3.0, 3.0, -200.0, 200.0], dtype=dtype).repeat(64)
-    y, dx = run(getattr(F, name), x.to(device), torch.ones_like(x, device=device))
-    expected, expected_dx = run(STOCK_ACTIVATIONS[name], x, torch.ones_like(x))
+    y, dx = run(function_of(F, name), x.to(device), torch.ones_like(x, device=device))
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # whose GELU of infinity is NaN
+        expected, expected_dx = run(STOCK_ACTIVATIONS[name], x, torch.ones_like(x))
     torch.testing.assert_close((y.cpu(), dx.cpu()), (expected, expected_dx), equal_nan=True)
     assert torch.equal(y.cpu().signbit()[expected == 0], expected.signbit()[expected == 0])
 
@@ -107,6 +113,27 @@ def test_special_values_match_stock(device, name, dtype):
 def test_silu_keeps_its_relative_accuracy_far_from_zero(device):
     x = torch.linspace(-80, 80, 100_001, device=device)
     torch.testing.assert_close(F.silu(x).double(), TF.silu(x.double()), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("alpha", [0.3, 0, -2])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_elu_with_any_alpha(device, alpha, inplace):
+    x, dy = torch.randn(2, 70, dtype=torch.float64, device=device)
+    torch.testing.assert_close(run(F.elu, x, dy, alpha=alpha, inplace=inplace), run(TF.elu, x, dy, alpha=alpha))
+
+
+def test_elu_in_place_keeps_its_output_and_no_copy():
+    x = leaf(1 << 16, dtype=torch.float32)
+    assert held_bytes(lambda: F.elu_(x.clone())) == x.nbytes
+    assert held_bytes(lambda: F.elu_(x.clone()).numel()) == 0
+
+
+@pytest.mark.parametrize("function", [TF.selu, TF.celu, lambda x: F.elu_(x * 1, 1.0, 2.0, 3.0)])
+def test_the_scaled_forms_of_elu_stay_stocks(function):
+    x, dy = torch.randn(2, 70, dtype=torch.float64)
+    expected = run(function, x, dy)
+    with safe_ops.patch():
+        torch.testing.assert_close(run(function, x, dy), expected)
 
 
 def test_a_masked_infinite_gradient_gives_zero(device):
@@ -139,7 +166,7 @@ def test_strides_and_aliasing_match_stock(device, arrange, inplace):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_first_and_second_derivatives(name, inplace):
     def function(x):
-        return getattr(F, name)(channels_last(x * 3), inplace=inplace) * x
+        return function_of(F, name)(channels_last(x * 3), inplace=inplace) * x
 
     x = leaf(2, 3, 4)
     with growth(native.kernel_calls) as calls:  # on a view, CopySlices hides the node's name
@@ -154,7 +181,7 @@ def test_first_and_second_derivatives(name, inplace):
 def test_later_writes_do_no_harm(device, name, inplace):
     x = leaf(50, device=device)
     hidden = x * 3
-    y = getattr(F, name)(hidden, inplace=inplace)
+    y = function_of(F, name)(hidden, inplace=inplace)
     y *= 2
     total = y.sum()
     with torch.no_grad():
@@ -166,7 +193,7 @@ def test_later_writes_do_no_harm(device, name, inplace):
 @pytest.mark.parametrize("name", MASKED)
 def test_one_bit_an_element_is_kept(name):
     x = leaf(1 << 16, dtype=torch.float32)
-    assert 1 << 13 <= held_bytes(lambda: getattr(F, name)(x.clone(), inplace=True).grad_fn) <= (1 << 13) + 64
+    assert 1 << 13 <= held_bytes(lambda: function_of(F, name)(x.clone(), inplace=True).grad_fn) <= (1 << 13) + 64
 
 
 def test_in_place_under_no_grad_and_inference_mode(device):
@@ -207,7 +234,7 @@ def test_a_forbidden_write_raises_before_it_happens(write, make, message):
 @pytest.mark.parametrize("name", MASKED)
 def test_second_derivatives_are_zero_rather_than_missing(name):
     x = leaf(5)
-    (first,) = torch.autograd.grad(getattr(F, name)(x).sum(), x, create_graph=True)
+    (first,) = torch.autograd.grad(function_of(F, name)(x).sum(), x, create_graph=True)
     assert_same(torch.autograd.grad(first.sum(), x)[0], torch.zeros_like(x))
 
 
@@ -279,7 +306,7 @@ def test_the_strides_of_dimensions_of_size_1_are_stocks(name):
     call = {
         "batch_norm": lambda library, x: library.batch_norm(x, None, None, training=True),
         "add": lambda library, x: F.add_relu(x, x) if library is F else x + x,
-    }.get(name, lambda library, x: getattr(library, name)(x))
+    }.get(name, lambda library, x: function_of(library, name)(x))
     for x in small_layouts():
         y = call(F, x)
         assert y.grad_fn.name().startswith("Safe")
@@ -292,8 +319,18 @@ def test_a_second_derivative_runs_the_hooks_that_stocks_does(name, inplace):
     calls = []
     for library in (F, TF):
         x, seen = leaf(5), []
-        y = getattr(library, name)(x * 1, inplace=inplace)
+        y = function_of(library, name)(x * 1, inplace=inplace)
         y.register_hook(seen.append)
         torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum().backward()
         calls.append(len(seen))
     assert calls[0] == calls[1]
+
+
+def test_the_dispatchers_op_ignores_a_parameter_that_the_activation_lacks():
+    x = leaf(4, 3, 5)
+
+    def gradient(b):
+        y = torch.ops.safe_ops.batch_norm_act(x, None, None, None, None, True, 0.1, 1e-5, None, "elu", 1.0, b)
+        return torch.autograd.grad(y.square().sum(), x)[0]
+
+    assert torch.equal(gradient(1.0), gradient(0.0))

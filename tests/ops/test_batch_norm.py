@@ -7,12 +7,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import (
     DTYPES,
+    EXACT_ACTIVATIONS,
     KINKS,
+    LAYOUTS,
     STOCK_ACTIVATIONS,
     assert_near,
     assert_same,
     assert_same_strides,
     channels_last,
+    function_of,
     leaf,
     name_of,
     node_names,
@@ -20,15 +23,6 @@ from support import (
 from torch.autograd import gradcheck, gradgradcheck
 
 from safe_ops import functional as F
-
-LAYOUTS = {
-    "contiguous": lambda x: x,
-    "channels_last": channels_last,
-    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
-    "sliced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
-    "sliced_channels_last": lambda x: channels_last(x.repeat_interleave(2, -1))[..., ::2],
-    "unaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
-}
 
 
 def check(device, shape, dtype, layout, activation, *, residual, training, trainable=(True, True, True)):
@@ -45,10 +39,11 @@ def check(device, shape, dtype, layout, activation, *, residual, training, train
     statistics, exact_statistics = [mean.clone(), variance.clone()], [mean.double().clone(), variance.double().clone()]
 
     y = F.batch_norm_act(x, *statistics, *inputs[1:3], training, 0.3, 0.1, residual=skip, activation=activation)
-    before = TF.batch_norm(exact[0], *exact_statistics, *exact[1:3], training, 0.3, 0.1)
+    # In channels_last, stock's float64 sums have ten times the error of ours.
+    before = TF.batch_norm(exact[0].contiguous(), *exact_statistics, *exact[1:3], training, 0.3, 0.1)
     scale = float(before.detach().abs().max()) + 8
     before = before + exact[3] if residual else before
-    expected = STOCK_ACTIVATIONS[activation](before)
+    expected = EXACT_ACTIVATIONS[activation](before)
     assert y.dtype == dtype
     assert_near(y, expected.detach(), scale=scale)
     assert_same_strides(y, TF.batch_norm(x.detach(), mean, variance))
@@ -96,10 +91,10 @@ def test_a_large_input(layout):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
-@pytest.mark.parametrize("shape", [(45, 1024, 7, 7), (47, 1001, 7, 7), (53, 216, 13, 15)], ids=str)
+@pytest.mark.parametrize("shape", [(65, 1024, 7, 7), (67, 1001, 7, 7), (77, 216, 13, 15)], ids=str)
 @pytest.mark.slow
 def test_outputs_that_bypass_the_cache(cpu_backend, threads, shape, layout):
-    """Over 4 MiB in every dtype. The runs of channels start on a vector, on no boundary, and on every other one."""
+    """Over 6 MiB in every dtype. The runs of channels start on a vector, on no boundary, and on every other one."""
     check("cpu", shape, torch.float32, layout, "relu", residual=True, training=True)
     check("cpu", shape, torch.bfloat16, layout, "relu6", residual=True, training=True)
     check("cpu", shape, torch.float64, layout, "leaky_relu", residual=True, training=False)
@@ -179,9 +174,13 @@ def test_fusing_changes_no_bit(device, activation, residual, dtype):
     )
     for inplace in (False, True):
         y = F.batch_norm(x, None, None, weight, training=True)
-        y = getattr(F, activation)(F.add_(y, skip) if residual else y, inplace=inplace)
+        y = function_of(F, activation)(F.add_(y, skip) if residual else y, inplace=inplace)
         assert_same(y, fused)
-        assert_same(*(torch.autograd.grad(out, x, skip.detach(), retain_graph=True) for out in (y, fused)))
+        actual, expected = (torch.autograd.grad(out, x, skip.detach(), retain_graph=True)[0] for out in (y, fused))
+        if activation == "elu" and residual and inplace:  # as stock's does, it works from its rounded output
+            assert_near(actual, expected.double())
+        else:
+            assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("training", [False, True])

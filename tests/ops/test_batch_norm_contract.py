@@ -148,7 +148,7 @@ def test_bad_calls_raise_what_stock_does_and_change_nothing(change):
     [
         ({"residual": torch.ones(5, 3)}, RuntimeError),
         ({"residual": [1.0]}, TypeError),
-        ({"activation": "gelu"}, ValueError),
+        ({"activation": "tanh"}, ValueError),
     ],
 )
 def test_bad_fused_arguments_change_nothing(options, error):

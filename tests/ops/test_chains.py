@@ -4,11 +4,10 @@ import contextlib
 
 import pytest
 import torch
-from support import ACTIVATIONS, growth, leaf, native
+from support import ACTIVATIONS, growth, leaf, module_of, native
 from torch import nn
 
 import safe_ops
-from safe_ops._activations import BY_FUNCTION
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -17,7 +16,7 @@ class Block(nn.Module):
     def __init__(self, activation, form):
         super().__init__()
         self.form = form
-        self.layers = nn.Sequential(nn.BatchNorm1d(3), getattr(nn, BY_FUNCTION[activation].module)(inplace=True))
+        self.layers = nn.Sequential(nn.BatchNorm1d(3), module_of(nn, activation, inplace=form != "out_of_place"))
 
     def forward(self, x, skip):
         if self.form == "fused":
@@ -43,7 +42,7 @@ def run(activation, form, converted, act):
     return (seen, x.grad, skip.grad, [p.grad for p in model.parameters()]), calls()
 
 
-each_form = pytest.mark.parametrize("form", ["fused", "in_place", "residual"])
+each_form = pytest.mark.parametrize("form", ["fused", "in_place", "out_of_place", "residual"])
 
 
 @each_form

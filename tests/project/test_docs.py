@@ -1,5 +1,6 @@
 """Each page's Python examples run in order, in one namespace, and its links lead somewhere."""
 
+import importlib
 import re
 
 import pytest
@@ -46,3 +47,11 @@ def test_every_replaced_attribute_is_documented():
     names = [place[-1] for name, place in vars(patches).items() if name.isupper()]
     table = (ROOT / "docs" / "architecture.md").read_text().partition("## Every patch")[2]
     assert names and [name for name in names if f"{name}`" not in table] == []
+
+
+def test_the_published_tables_are_made_from_the_stored_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    publish = importlib.import_module("publish")
+    shown = {name for page in publish.PAGES for name in re.findall(r"<!-- (?!end)(.*?) -->", page.read_text())}
+    assert shown == set(publish.tables())
+    assert all(publish.rendered(page) == page.read_text() for page in publish.PAGES)

@@ -67,6 +67,6 @@ def test_no_test_file_imports_another():
 # ReLU is left out: it is also part of `add_relu`, the default of `batch_norm_act` and the benchmarks' workload.
 @pytest.mark.parametrize("row", TABLE[1:], ids=lambda row: row.module)
 def test_few_source_files_name_an_activation(row):
-    name = re.compile(f"{row.function}|{row.module}|{row.kind}", re.I)
+    name = re.compile(f"(?<!r)(?<!g)({row.function}|{row.module}|{row.kind})", re.I)
     sources = [*PACKAGE.rglob("*.py"), *(path for path in CSRC.rglob("*") if path.is_file())]
     assert 0 < len([path for path in sources if name.search(path.read_text())]) <= 8

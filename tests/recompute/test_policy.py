@@ -132,10 +132,10 @@ def test_a_small_result_does_not_hold_what_a_discarded_graph_kept(cut):
 def test_a_tensor_that_the_model_still_holds_is_not_rebuilt_beside_itself():
     x = leaf(*SHAPE)
     with safe_ops.patch(), recipe_events() as events:
-        y = F.gelu(fresh(x))
+        y = F.softplus(fresh(x))
         actual = torch.autograd.grad(saver(y), x)
     assert (events()["used"], events()["rebuilt"]) == (1, 0)
-    assert_same(actual, torch.autograd.grad(saver(F.gelu(x)), x))
+    assert_same(actual, torch.autograd.grad(saver(F.softplus(x)), x))
 
 
 @pytest.mark.parametrize("grow", [lambda y: F.pad(y, (1, 0)), lambda y: y.detach().repeat(2, 1, 1, 1)])

@@ -121,7 +121,7 @@ def test_an_overwritten_parameter_warns_and_gives_its_old_values(level, autocast
 
     def loss():
         with torch.autocast("cpu", enabled=autocast):
-            return F.gelu(layer(x)).float().sin().sum()
+            return F.softplus(layer(x)).float().sin().sum()
 
     expected = torch.autograd.grad(loss(), x)
     with safe_ops.patch(recompute=level, parameters="raise"):

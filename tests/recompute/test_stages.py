@@ -9,6 +9,7 @@ from support import (
     assert_same,
     channels_last,
     consume,
+    function_of,
     growth,
     held_bytes,
     leaf,
@@ -56,8 +57,8 @@ def held_residual(x):
 
 PRODUCERS = {
     "alone": norm,
-    **{name: lambda x, name=name: getattr(F, name)(norm(x)) for name in ACTIVATIONS},
-    **{f"{name}_": lambda x, name=name: getattr(F, name)(norm(x), inplace=True) for name in ACTIVATIONS},
+    **{name: lambda x, name=name: function_of(F, name)(norm(x)) for name in ACTIVATIONS},
+    **{f"{name}_": lambda x, name=name: function_of(F, name)(norm(x), inplace=True) for name in ACTIVATIONS},
     "steep_leaky_relu": lambda x: F.leaky_relu(norm(x), 0.3, inplace=True),
     "silu_with_no_norm": F.silu,
     "sum": lambda x: norm(x).relu_() + norm(other(x)),

@@ -8,24 +8,56 @@ import pytest
 import torch
 import torch.nn.functional as TF
 
-from safe_ops._activations import TABLE
+from safe_ops._activations import BY_NAME, TABLE
 from safe_ops._native.loader import native
+from safe_ops._ops import dispatch
 from safe_ops._tools import measure
 
 ROOT = Path(__file__).resolve().parents[2]
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-ACTIVATIONS = [row.function for row in TABLE]
-MASKED = [row.function for row in TABLE if row.masked]
-SMOOTH = [row.function for row in TABLE if not row.masked]
-STOCK_ACTIVATIONS = {None: lambda x: x, **{name: getattr(TF, name) for name in ACTIVATIONS}}
-KINKS = {row.function: row.kinks for row in TABLE}
+ACTIVATIONS = [row.name for row in TABLE]
+MASKED = [row.name for row in TABLE if row.masked]
+SMOOTH = [row.name for row in TABLE if not row.masked]
+KINKS = {row.name: row.kinks for row in TABLE}
 CONFLICT = "modified by an inplace operation"
 
 needs_watch = pytest.mark.skipif(not native.can_watch, reason="this torch cannot watch a storage")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+
+
+def function_of(library, name):
+    """An activation of torch's `functional` or of ours. Where that has no `inplace`, the operator stands in."""
+    row = BY_NAME[name]
+    if row.has_inplace:
+        return getattr(library, row.function)
+
+    def call(x, inplace=False):
+        if not inplace:
+            return getattr(library, row.function)(x, **dict(row.form))
+        if library is TF:
+            return getattr(torch.ops.aten, f"{row.operator}_")(x, **dict(row.form))
+        result = dispatch.activate(x, row.kind, 0.0, 0.0, True)
+        return function_of(TF, name)(x, True) if result is None else result
+
+    return call
+
+
+def module_of(library, name, inplace=False):
+    row = BY_NAME[name]
+    return getattr(library, row.module)(**dict(row.form), **({"inplace": inplace} if row.has_inplace else {}))
+
+
+STOCK_ACTIVATIONS = {None: lambda x: x, **{name: function_of(TF, name) for name in ACTIVATIONS}}
+# Stock's GELUs add 1 to a number near -1, and so lose more in float64 than ours do in float32. The
+# derivative of its sigmoid cancels likewise.
+EXACT_ACTIVATIONS = {
+    **STOCK_ACTIVATIONS,
+    "gelu": lambda x: x * (torch.erfc(-x / 2**0.5) / 2),
+    "gelu_tanh": lambda x: x * TF.logsigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).exp(),
+}
 
 
 def name_of(value):
@@ -35,6 +67,16 @@ def name_of(value):
 def channels_last(tensor):
     """Channels innermost, at any rank."""
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels_last": channels_last,
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "sliced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "sliced_channels_last": lambda x: channels_last(x.repeat_interleave(2, -1))[..., ::2],
+    "unaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+}
 
 
 def assert_near(actual, expected, dtype=None, scale=None):

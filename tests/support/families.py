@@ -67,7 +67,7 @@ FAMILIES = {
     "inception": (vision("googlenet", init_weights=False, aux_logits=False), IMAGES, (0.33, 0.26)),
     "convnext": (timm("convnext_atto", drop_path_rate=0.2), IMAGES, (0.5, 0.12)),
     "convnextv2": (timm("convnextv2_atto"), IMAGES, (0.32, 0.07)),
-    "group_norm": (timm("resnet10t", norm_layer="groupnorm1", drop_path_rate=0.2), IMAGES, (0.53, 0.45)),
+    "group_norm": (timm("resnet10t", norm_layer="groupnorm1", drop_path_rate=0.2), IMAGES, (0.48, 0.40)),
     "nfnet": (timm("test_nfnet"), IMAGES, (0.61, 0.29)),
     "vit": (timm("vit_tiny_patch16_224", img_size=64, depth=3, attn_drop_rate=0.1), IMAGES, (0.61, 0.25)),
     "quick_gelu": (timm("vit_tiny_patch16_224", img_size=64, depth=3, act_layer="quick_gelu"), IMAGES, (0.5, 0.31)),

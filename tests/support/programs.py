@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from . import ACTIVATIONS, seeded
+from . import ACTIVATIONS, function_of, seeded
 from .rules import CHEAP, PRODUCTS
 
 SHAPES = [(4, 4), (4, 4), (2, 4, 1), (1, 2, 4), (4, 1, 2), (2, 4, 1, 1), (1, 2, 1, 4)]
@@ -183,7 +183,7 @@ class Program:
         return self.choices.choice([torch.tanh, torch.sin, Square.apply, lambda x: x.softmax(-1)])(a)
 
     def activation(self, a, b):
-        return self.maybe_hooked(getattr(F, self.choices.choice(ACTIVATIONS))(a))
+        return self.maybe_hooked(function_of(F, self.choices.choice(ACTIVATIONS))(a))
 
     def matrices(self, a, b):
         return (a @ b.mT).tanh() @ a
@@ -262,7 +262,7 @@ class Program:
         return a.copy_(b * 1)
 
     def activation_(self, a, b):
-        return getattr(F, self.choices.choice(["relu", *ACTIVATIONS]))(a, inplace=True)
+        return function_of(F, self.choices.choice(["relu", *ACTIVATIONS]))(a, inplace=True)
 
     def sigmoid_(self, a, b):
         return a.sigmoid_()

@@ -12,6 +12,9 @@ namespace safe_ops::cuda {
 struct Gradients {
   using Call = GradientCall;
   using Input = GradientInput;
+  // A derivative on eight lanes needs the registers of the other packs.
+  static constexpr int kBatch =
+      kPacksInFlight / (kLanes == 8 && !kMayHave<Trait::Masks> && !kMayHave<Trait::None> ? 2 : 1);
 
   struct Partial {
     Real sum, dot;

@@ -26,11 +26,13 @@ template <class Real, class BitsType>
 struct Arithmetic {
   using V = Real;
   using Bits = BitsType;
-  static constexpr bool kRoundingKeepsSign = true;
+  static constexpr bool kIsDouble = sizeof(Real) == 8, kRoundingKeepsSign = true;
 
   SAFE_OPS_INLINE static V splat(double v) { return V(v); }
   SAFE_OPS_INLINE static V fma(V a, V b, V c) { return ::fma(a, b, c); }
   SAFE_OPS_INLINE static V exp(V v) { return ::exp(v); }
+  SAFE_OPS_INLINE static V expm1(V v) { return ::expm1(v); }
+  SAFE_OPS_INLINE static V erfc(V v) { return ::erfc(v); }
   SAFE_OPS_INLINE static V select(bool chosen, V yes, V no) { return chosen ? yes : no; }
   SAFE_OPS_INLINE static V at_least(V v, V low) { return low > v ? low : v; }
   SAFE_OPS_INLINE static V at_most(V v, V high) { return high < v ? high : v; }

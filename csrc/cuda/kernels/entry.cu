@@ -5,6 +5,7 @@
 // SAFE_OPS_NAME: see safe_ops/_native/build/cuda.py.
 #include "backward.h"
 #include "forward.h"
+#include "groups.h"
 #include "statistics.h"
 
 // Without this, taking the address of an argument makes each thread copy it.

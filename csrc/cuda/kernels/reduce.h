@@ -4,6 +4,7 @@
 // a block's result is widened. Where a channel is split among blocks, they leave those for a second kernel. What is
 // summed comes from a `Sum` class:
 //   Call                            the kernel's first argument
+//   kBatch                          how many packs are loaded before any is used
 //   Input read(call, span)          loads a pack
 //   Tally<width>(call, map, at)     a thread's running sums: one for each lane of the pack at `at`, or one for all
 //     add(call, input, visit, is_first)   adds a pack; `is_first` says that it is the first of its batch
@@ -68,16 +69,16 @@ struct Reduction {
   template <class Tally, class Next>
   SAFE_OPS_INLINE static void add_packs(const Call& call, Tally& tally, int steps, Next next) {
 #pragma unroll 1
-    for (int left = steps; left > 0; left -= kPacksInFlight) {
-      Array<Visit, kPacksInFlight> visits;
-      Array<typename Sum::Input, kPacksInFlight> inputs;
+    for (int left = steps; left > 0; left -= Sum::kBatch) {
+      Array<Visit, Sum::kBatch> visits;
+      Array<typename Sum::Input, Sum::kBatch> inputs;
 #pragma unroll
-      for (int p = 0; p < kPacksInFlight; ++p) {
+      for (int p = 0; p < Sum::kBatch; ++p) {
         visits[p] = next();
         inputs[p] = Sum::read(call, visits[p].span);
       }
 #pragma unroll
-      for (int p = 0; p < kPacksInFlight; ++p) {
+      for (int p = 0; p < Sum::kBatch; ++p) {
         if (p == 0 || p < left) tally.add(call, inputs[p], visits[p], p == 0);
       }
       tally.settle();

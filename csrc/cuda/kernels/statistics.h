@@ -13,6 +13,7 @@ namespace safe_ops::cuda {
 struct Statistics {
   using Call = StatisticsCall;
   using Input = Pack;
+  static constexpr int kBatch = kPacksInFlight;
 
   struct Partial {
     Real count, centre, sum, squares;

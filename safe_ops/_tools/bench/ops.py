@@ -1,6 +1,7 @@
 """Forward and backward of single ops."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional as safe
+from ..._activations import parse
+from ..._ops import fused
 from . import race
 from .race import OURS, STOCK, Result
 
@@ -32,13 +35,35 @@ MOBILENET_V2 = _layers(
     }
 )
 ODD: list[Shape] = [(4, 3, 512, 512), (2, 8, 384, 384), (16000, 16)]
+# Those of GroupNorm in the U-Nets and autoencoders of diffusion models, and of InstanceNorm in 3D medical U-Nets.
+DIFFUSION: list[Shape] = [
+    *((4, channels, side, side) for channels, side in ((320, 64), (320, 32), (640, 32), (1280, 16), (1280, 8))),
+    *((1, 320, 64, 64), (1, 128, 256, 256), (1, 2560, 8, 8), (16, 128, 32, 32), (16, 256, 16, 16), (16, 256, 4, 4)),
+]
+MEDICAL: list[Shape] = [
+    *((2, channels, side, side, side) for channels, side in ((32, 64), (64, 32), (128, 16), (256, 8), (320, 4))),
+    *((1, 32, 96, 96, 96), (1, 64, 48, 48, 48), (1, 128, 24, 24, 24), (1, 256, 12, 12, 12), (1, 320, 6, 6, 6)),
+]
 SUITES = {
     "quick": [*_layers({112: [64], 56: [24], 28: [512], 14: [256], 7: [160, 2048]}), ODD[0], ODD[2]],
     "full": [*RESNET_50, *MOBILENET_V2, *ODD],
 }
+_OWN_SHAPES = {"gn_silu": DIFFUSION, "in_leaky_relu": MEDICAL}
 
 # How many times each op must read or write a tensor, forward and backward together.
-PASSES = {"bn_relu": 8, "bn_add_relu": 10, "bn": 8, "relu_": 4, "add_": 3}
+PASSES = {"bn_relu": 8, "bn_add_relu": 10, "bn": 8, "relu_": 4, "add_": 3, "gn_silu": 8, "in_leaky_relu": 8}
+
+
+def shapes_of(op: str, suite: str) -> list[Shape]:
+    return _OWN_SHAPES[op][:: 1 if suite == "full" else 3] if op in _OWN_SHAPES else SUITES[suite]
+
+
+def _has_norm(op: str) -> bool:
+    return not op.endswith("_")
+
+
+def _groups(x: Tensor) -> int:
+    return math.gcd(x.shape[1], 32)
 
 
 @dataclass(frozen=True)
@@ -75,6 +100,10 @@ class _Computed(torch.autograd.Function):
 
 def _stock(op: str, inplace: bool) -> Callable[..., Tensor]:
     def forward(x: Tensor, skip: Tensor, *state: Tensor) -> Tensor:
+        if op == "gn_silu":
+            return F.silu(F.group_norm(x, _groups(x), state[2], state[3]))
+        if op == "in_leaky_relu":
+            return F.leaky_relu(F.instance_norm(x, None, None, state[2], state[3]), inplace=inplace)
         y = F.batch_norm(x, state[0], state[1], state[2], state[3], True) if "bn" in op else x
         if "add" in op:
             y = y.add_(skip) if inplace else y + skip
@@ -85,6 +114,10 @@ def _stock(op: str, inplace: bool) -> Callable[..., Tensor]:
 
 def _ours(op: str) -> Callable[..., Tensor]:
     def forward(x: Tensor, skip: Tensor, *state: Any) -> Tensor:
+        if op == "gn_silu":
+            return fused.group_norm_act(x, _groups(x), state[2], state[3], 1e-5, parse("silu", 0))
+        if op == "in_leaky_relu":
+            return fused.instance_norm_act(x, None, None, state[2], state[3], True, 0, 1e-5, parse("leaky_relu", 0.01))
         if "bn" not in op:
             return safe.relu_(x) if op == "relu_" else safe.add_(x, skip)
         residual, activation = skip if "add" in op else None, "relu" if "relu" in op else None
@@ -109,9 +142,9 @@ def _inplace_abn(op: str) -> Callable[..., Tensor]:
 
 def _peer(name: str, case: Case) -> Callable[..., Tensor] | None:
     """None where the peer has nothing to offer."""
-    if name == "out-of-place" and case.op != "bn":
+    if name == "out-of-place" and case.op not in ("bn", "gn_silu"):
         return _stock(case.op, False)
-    if name == "compile" and "bn" in case.op:
+    if name == "compile" and _has_norm(case.op):
         torch.compiler.reset()
         return torch.compile(_stock(case.op, True), dynamic=False)
     if name == "inplace-abn" and "bn" in case.op and race.suits_inplace_abn(case.dtype, case.layout):
@@ -126,7 +159,7 @@ def _step(
     real = torch.promote_types(x.dtype, torch.float32)
     mean, variance, weight, bias = (torch.full(x.shape[1:2], v, dtype=real, device=x.device) for v in (0, 1, 1, 0.1))
     inputs = [x, *([skip] if "add" in case.op else [])]
-    inputs += [weight.requires_grad_(), bias.requires_grad_()] if "bn" in case.op else []
+    inputs += [weight.requires_grad_(), bias.requires_grad_()] if _has_norm(case.op) else []
     buffer = x.detach().clone() if inplace else None
 
     def step() -> list[Tensor]:
@@ -143,7 +176,7 @@ def contenders(case: Case, device: torch.device, peers: Sequence[str] = ()) -> d
     data = [torch.randn(case.shape, generator=generator, device=device).to(case.dtype) for _ in range(3)]
     if case.layout == "channels_last":
         data = [tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in data]
-    inplace = "bn" not in case.op
+    inplace = not _has_norm(case.op)
     # The reference is contiguous because stock's float32 statistics are least accurate in channels_last.
     precise = torch.float32 if case.dtype.itemsize < 4 else case.dtype
     reference = _step(case, _stock(case.op, False), [tensor.to(precise).contiguous() for tensor in data], False)()

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import measure
 
 OURS, STOCK = "safe_ops", "stock"
-PEERS = ("out-of-place", "compile", "checkpoint", "inplace-abn")
+PEERS = ("out-of-place", "compile", "budget", "checkpoint", "inplace-abn")
 
 
 @dataclass
@@ -31,6 +31,16 @@ class Result:
     copies: float | None = None  # the time, in plain copies of the input
     peak_bytes: int | None = None
     allocator: str = "warm"
+    compile_seconds: float | None = None  # the first step of a compiled model, less an ordinary one
+
+    @property
+    def library(self) -> str:
+        """The contender, less its settings."""
+        return library_of(self.contender)
+
+
+def library_of(contender: str) -> str:
+    return contender.partition(",")[0]
 
 
 def installed(peers: Sequence[str]) -> list[str]:
@@ -79,7 +89,7 @@ class Referee:
         try:
             yield
         except Exception as error:
-            if name not in PEERS:
+            if library_of(name) not in PEERS:
                 raise
             reason = str(error).strip().partition("\n")[0]
             warnings.warn(f"{name} is left out of {self._case}: {type(error).__name__}: {reason}", stacklevel=1)

@@ -3,20 +3,21 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from .race import OURS, STOCK, Result
+from .race import STOCK, Result
 
 
-def _by_race(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
+def by_race(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
     def title(result: Result) -> str:
         return f"{result.case}, {result.allocator} allocator" if result.peak_bytes is not None else result.case
 
     return [(name, list(group)) for name, group in itertools.groupby(results, title)]
 
 
-def _memory_share(result: Result, race: Sequence[Result]) -> float:
+def memory_share(result: Result, race: Sequence[Result]) -> float:
     return (result.peak_bytes or 0) / (next(r.peak_bytes for r in race if r.contender == STOCK) or 1)
 
 
@@ -30,14 +31,15 @@ def _speedups(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
 
 
 def table(results: Sequence[Result]) -> Iterator[str]:
-    for title, race in _by_race(results):
+    for title, race in by_race(results):
         yield title
         for r in race:
-            line = f"  {r.contender:23} {r.seconds * 1e3:10.3f} ms ±{r.spread / 2:4.0%}"
+            line = f"  {r.contender:24} {r.seconds * 1e3:10.3f} ms ±{r.spread / 2:4.0%}"
             if r.peak_bytes is not None:
                 line += (
-                    f" {1 / r.speedup:6.2f}x time {r.peak_bytes / 2**20:9.1f} MiB {_memory_share(r, race):5.2f}x memory"
+                    f" {1 / r.speedup:6.2f}x time {r.peak_bytes / 2**20:9.1f} MiB {memory_share(r, race):5.2f}x memory"
                 )
+                line += f"  compiled in {r.compile_seconds:.0f} s" if r.compile_seconds else ""
             else:
                 speed = "" if r.contender == "copy" else f"{r.speedup:5.2f}x as fast as stock"
                 line += f" {r.gb_per_second:7.1f} GB/s {r.copies:6.1f} copies  {speed}"
@@ -49,29 +51,49 @@ def table(results: Sequence[Result]) -> Iterator[str]:
         yield f"  {op:12} {contender:13} {mean:5.2f}x  {worst.speedup:5.2f}x  {worst.case.partition(' ')[2]}"
 
 
+def frontier(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Those that no other beats in both coordinates, from left to right."""
+    kept: list[tuple[float, float]] = []
+    for point in sorted(points):
+        if not kept or point[1] < kept[-1][1]:
+            kept.append(point)
+    return kept
+
+
+def _draw_race(axes: Any, race: Sequence[Result], labels: list[str]) -> None:
+    """A colour for each library, and a line through the best of its settings. Compiled ones are hollow."""
+    axes.axhline(1, color="0.85", zorder=0)
+    axes.axvline(1, color="0.85", zorder=0)
+    for order, library in enumerate(labels):
+        own = {r.contender: (1 / r.speedup, memory_share(r, race)) for r in race if r.library == library}
+        style = {"color": f"C{order}", "marker": "os^DvP"[order % 6]}
+        axes.plot(*zip(*frontier(own.values()), strict=True), color=style["color"], alpha=0.5)
+        for name, point in own.items():
+            axes.plot(*point, linestyle="", markersize=8, fillstyle="none" if "compile" in name else "full", **style)
+            setting = name.removeprefix(library).replace(", compiled", "").strip(", ").removeprefix("budget ")
+            axes.annotate(setting, point, (6, 3), textcoords="offset points", fontsize=7, color=style["color"])
+        if axes is axes.figure.axes[0]:
+            axes.plot([], [], label=library, fillstyle="none" if library == "compile" else "full", **style)
+    axes.set(xlabel="step time / stock's", ylabel="peak memory / stock's")
+    axes.margins(0.12)
+    axes.set_ylim(bottom=0)
+
+
 def plot(results: Sequence[Result], path: Path) -> None:
     """For each model, peak memory against step time. For ops, each contender's speed against stock."""
     from matplotlib.figure import Figure
 
-    races = [(title, race) for title, race in _by_race(results) if race[0].peak_bytes is not None]
+    races = [(title, race) for title, race in by_race(results) if race[0].peak_bytes is not None]
     columns = min(len(races), 2) or 1
     rows = -(-len(races) // columns) or 1
     figure = Figure(figsize=(5.4 * columns, 3.9 * rows + 0.5), layout="constrained")
-    contenders = list(dict.fromkeys(result.contender for result in results))
     for index, (title, race) in enumerate(races):
         axes = figure.add_subplot(rows, columns, index + 1)
-        axes.axhline(1, color="0.85", zorder=0)
-        axes.axvline(1, color="0.85", zorder=0)
-        for r in race:
-            order = contenders.index(r.contender)
-            style = {"marker": "*Pos^Dv"[order], "color": f"C{order}", "s": 240 if r.contender == OURS else 70}
-            axes.scatter(1 / r.speedup, _memory_share(r, race), label=None if index else r.contender, **style)  # type: ignore[arg-type]
-        axes.set(xlabel="step time / stock's", ylabel="peak memory / stock's")
-        axes.margins(0.12)
-        axes.set_ylim(bottom=0)
+        _draw_race(axes, race, list(dict.fromkeys(result.library for result in results)))
         axes.set_title(title, fontsize=9)
     if races:
-        figure.legend(loc="outside lower center", ncols=2 * columns, frameon=False, title="Lower left is better")
+        note = "Lower left is better. Hollow marks are compiled, and a number is a memory budget."
+        figure.legend(loc="outside lower center", ncols=3 * columns, frameon=False, title=note, title_fontsize=8)
     else:
         axes, speedups = figure.add_subplot(), _speedups(results)
         labels = [f"{op}: {contender}" for op, contender in speedups]

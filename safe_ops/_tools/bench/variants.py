@@ -1,7 +1,7 @@
 """What each contender makes of a model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..._convert import convert
+from ..._torch import compiler
 from .race import OURS, STOCK
 
 NO_RECOMPUTE, MORE = "safe_ops, no recompute", "safe_ops, more"
+COMPILED, MORE_COMPILED = "safe_ops, compiled", "safe_ops, more, compiled"
+BUDGETS = {f"compile, budget {budget}": budget for budget in (0.7, 0.5, 0.3)}
 
 
 def _out_of_place(model: nn.Module) -> nn.Module:
@@ -52,13 +55,36 @@ def _inplace_abn(model: nn.Module) -> nn.Module:
     return traced
 
 
+def _compiled(model: nn.Module, budget: float = 1.0) -> Any:
+    """Each call makes a back end of its own, so that no contender is handed another's graph."""
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        with compiler.partitioner_settings().patch(activation_memory_budget=budget):
+            return compiler.inductor(graph, inputs, {"fallback_random": True})  # so that dropout can be compared
+
+    compiler.lift_limit_on_graphs()
+    return torch.compile(model, backend=backend, dynamic=False)
+
+
+def entrants(peers: Sequence[str], training: bool) -> list[str]:
+    """Ours are compiled too whenever a peer is."""
+    if not training:
+        return [OURS, STOCK, *({"compile"} & set(peers))]
+    compiled = [COMPILED, MORE_COMPILED] if {"compile", "budget"} & set(peers) else []
+    others = [name for peer in peers for name in (BUDGETS if peer == "budget" else [peer])]
+    return [OURS, MORE, NO_RECOMPUTE, *compiled, STOCK, *others]
+
+
 VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
     OURS: convert,
     NO_RECOMPUTE: functools.partial(convert, recompute=False),
     MORE: functools.partial(convert, recompute="more"),
+    COMPILED: lambda model: _compiled(convert(model)),
+    MORE_COMPILED: lambda model: _compiled(convert(model, recompute="more")),
     STOCK: lambda model: model,
     "out-of-place": _out_of_place,
-    "compile": functools.partial(torch.compile, options={"fallback_random": True}),  # so dropout can be compared
+    "compile": _compiled,
+    **{name: functools.partial(_compiled, budget=budget) for name, budget in BUDGETS.items()},
     "checkpoint": _checkpointed,
     "inplace-abn": _inplace_abn,
 }

@@ -65,9 +65,8 @@ def _check(arguments: argparse.Namespace) -> torch.device:
 def _race_ops(arguments: argparse.Namespace, device: torch.device) -> list[race.Result]:
     allocator = "warm" if device.type != "cpu" or race.warm_allocator() else "default"
     dtypes = [getattr(torch, name) for name in arguments.dtype]
-    cases = ops.cases(
-        arguments.op, arguments.shape or ops.SUITES[arguments.suite], dtypes, arguments.layout or _LAYOUTS
-    )
+    shapes = {op: arguments.shape or ops.shapes_of(op, arguments.suite) for op in arguments.op}
+    cases = [case for op in shapes for case in ops.cases([op], shapes[op], dtypes, arguments.layout or _LAYOUTS)]
     peers = race.installed(arguments.peers)
     return [
         dataclasses.replace(result, allocator=allocator)

@@ -1,7 +1,10 @@
 """Show versions, the instruction set in use, and which back ends are built."""
 
 import argparse
+import contextlib
 import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -12,6 +15,13 @@ from ..._native.loader import extension, native, why_fallback
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """This command takes no arguments."""
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 def _cpu_kernels() -> str:
@@ -48,6 +58,7 @@ def facts() -> dict[str, str]:
         "safe_ops": __version__,
         "torch": torch.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "processor": _processor(),
         "extension": extension.__file__ if extension else f"none, so plain PyTorch does the work: {why_fallback}",
         "CPU kernels": _cpu_kernels(),
         "threads": str(torch.get_num_threads()),

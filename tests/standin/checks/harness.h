@@ -9,7 +9,7 @@
 #include "reference.h"
 
 // Every row of the table. One parameter is a slope, and two are bounds.
-#define SAFE_OPS_ROW(kind, name, count, ...) {Act::kind, count == 1 ? 0.1 : -0.5, 1.5},
+#define SAFE_OPS_ROW(kind, name, count, ...) {Act::kind, count == 1 ? 0.1 : -0.5, count == 2 ? 1.5 : 0},
 inline const Activation kActivations[] = {SAFE_OPS_ACTIVATIONS_AND_NONE(SAFE_OPS_ROW)};
 #undef SAFE_OPS_ROW
 

@@ -9,6 +9,11 @@ inline int64_t channel_of(const Shape& shape, int64_t i) {
   return i / shape.inner % shape.channels;
 }
 
+// Wider than double, since 1 + tanh and 1 - tanh^2 cancel.
+inline long double tanh_argument(double v) {
+  return std::sqrt(2 / M_PI) * (v + 0.044715 * v * v * v);
+}
+
 inline double activate(const Activation& act, double v) {
   switch (act.kind) {
     case Act::Relu:
@@ -21,6 +26,14 @@ inline double activate(const Activation& act, double v) {
       return v / (1 + std::exp(-v));
     case Act::Hardswish:
       return v * std::clamp(v + 3, 0.0, 6.0) / 6;
+    case Act::Gelu:
+      return v * std::erfc(-v / std::sqrt(2.0)) / 2;
+    case Act::GeluTanh:
+      return double(v * (1 + std::tanh(tanh_argument(v))) / 2);
+    case Act::Mish:
+      return v * std::tanh(std::log1p(std::exp(v)));
+    case Act::Elu:
+      return v > 0 ? v : act.a * std::expm1(v);
     case Act::None:
       return v;
   }
@@ -46,6 +59,18 @@ inline double gradient(const Activation& act, double v, double dy) {
       return dy * (sigmoid + v * sigmoid * (1 - sigmoid));
     case Act::Hardswish:
       return v <= -3 ? 0 : v < 3 ? dy * (2 * v + 3) / 6 : dy;
+    case Act::Gelu:
+      return dy * (std::erfc(-v / std::sqrt(2.0)) / 2 + v * std::exp(-v * v / 2) / std::sqrt(2 * M_PI));
+    case Act::GeluTanh: {
+      const long double t = std::tanh(tanh_argument(v));
+      return double(dy * (1 + t + v * (1 - t * t) * std::sqrt(2 / M_PI) * (1 + 3 * 0.044715 * v * v)) / 2);
+    }
+    case Act::Mish: {
+      const long double t = std::tanh(std::log1p(std::exp(static_cast<long double>(v))));
+      return double(dy * (t + v * sigmoid * (1 - t * t)));
+    }
+    case Act::Elu:
+      return v > 0 ? dy : dy * act.a * std::exp(v);
   }
   __builtin_unreachable();
 }

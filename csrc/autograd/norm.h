@@ -1,4 +1,4 @@
-// The autograd Function of BatchNorm (+ residual) (+ activation).
+// The autograd Function of a norm (+ residual) (+ activation).
 #pragma once
 
 #include <functional>
@@ -15,9 +15,10 @@ struct Exchange {
   std::function<Tensor(const Tensor&)> moments, sums;
 };
 
-// What a BatchNorm keeps of its forward pass. An activation that follows may share it, and keep nothing itself.
+// What a norm keeps of its forward pass. An activation that follows may share it, and keep nothing itself.
 struct Normalization {
   Layout layout;
+  Shape shape;
   Kept input;  // unless backward has no need of it
   Kept constants;
 
@@ -26,12 +27,14 @@ struct Normalization {
   Tensor mask(const Activation& act) const;
 };
 
-class BatchNormBackward final : public Function {
+class NormBackward final : public Function {
  public:
   enum Edges { kInput, kWeightEdge, kBiasEdge, kResidual };  // the last only if there is a residual
 
   struct State {
+    const char* name = nullptr;  // of the norm
     Layout layout;
+    Shape shape;
     Activation act;
     bool training = false;
     double eps = 0;
@@ -44,11 +47,11 @@ class BatchNormBackward final : public Function {
     std::shared_ptr<Exchange> exchange;
   };
 
-  BatchNormBackward(edge_list&& edges, State state) : Function(std::move(edges)), state_(std::move(state)) {}
+  NormBackward(edge_list&& edges, State state) : Function(std::move(edges)), state_(std::move(state)) {}
 
   std::string name() const override;
 
-  const char* prefix() const { return state_.exchange ? "SafeSyncBatchNorm" : "SafeBatchNorm"; }
+  const char* prefix() const { return state_.name; }
   bool exchanges() const { return state_.exchange != nullptr; }
 
   // The rest serves a Chain.

@@ -1,0 +1,147 @@
+"""Keeps results in results.json, and makes the docs' tables and chart from it: `python benchmarks/publish.py`.
+
+In a page, a table lies between `<!-- name -->` and `<!-- end -->`, where `name` is a key of `tables()`.
+"""
+
+import dataclasses
+import itertools
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from safe_ops._tools.bench import report
+from safe_ops._tools.bench.race import OURS, STOCK, Result
+from safe_ops._tools.bench.variants import MORE
+from safe_ops._tools.cli import info
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA, CHART = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "models.png"
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+HEADLINES = ("ResNet-50", "MobileNetV2", "DenseNet-121", "ConvNeXt-T", "Faster R-CNN", "MONAI DynUNet")
+HEADLINES += ("Diffusion U-Net", "ViT-S", "Llama", "GPT-2")
+
+
+def machine() -> dict[str, str]:
+    facts = info.facts()
+    return {name: facts[name] for name in ("processor", "threads", "torch", "python")}
+
+
+def _stored() -> dict[str, Any]:
+    return json.loads(DATA.read_text()) if DATA.exists() else {}
+
+
+def store(section: str, results: list[Result]) -> None:
+    """They replace those of the same case. A section is from one machine, so another's results there are dropped."""
+    data = _stored()
+    kept = data[section]["results"] if data.get(section, {}).get("machine") == machine() else []
+    races = {case: list(rows) for case, rows in itertools.groupby(kept, lambda row: row["case"])}
+    races[results[0].case] = [_row(result) for result in results]
+    data[section] = {"machine": machine(), "results": [row for rows in races.values() for row in rows]}
+    sections = (
+        f'{json.dumps(name)}: {{"machine": {json.dumps(section["machine"])}, "results": [\n '
+        + ",\n ".join(map(json.dumps, section["results"]))
+        + "\n]}"
+        for name, section in data.items()
+    )
+    DATA.write_text("{\n" + ",\n".join(sections) + "\n}\n")  # a line for each result
+
+
+def _row(result: Result) -> dict[str, object]:
+    fields = {name: value for name, value in dataclasses.asdict(result).items() if value is not None}
+    return {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in fields.items()}
+
+
+def _results(section: dict[str, Any]) -> list[Result]:
+    return [Result(**row) for row in section["results"]]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _timed_table(section: dict[str, Any], header: list[str], rows: list[list[str]]) -> str:
+    source = "Measured with torch {torch} on {threads} threads of: {processor}.".format(**section["machine"])
+    spread = statistics.median(row["spread"] for row in section["results"])
+    return f"{_table(header, rows)}\n\n{source} A time's interquartile range is typically {spread:.0%} of its median."
+
+
+def _by_model(results: list[Result]) -> dict[tuple[str, str], dict[str, Result]]:
+    """By title and input shape, and then by contender."""
+    races = {tuple(race[0].case.rsplit(" ", 3)[:2]): race for _, race in report.by_race(results)}
+    return {key: {result.contender: result for result in race} for key, race in races.items()}
+
+
+def _memory(race: dict[str, Result], name: str) -> str:
+    return f"{race[name].peak_bytes / race[STOCK].peak_bytes:.2f}"
+
+
+def _cell(race: dict[str, Result], name: str) -> str:
+    if name not in race:
+        return ""
+    result = race[name]
+    compiling = f" / {result.compile_seconds:.0f} s" if result.compile_seconds else ""
+    return f"{_memory(race, name)} / {1 / result.speedup:.2f}{compiling}"
+
+
+def _ops(section: dict[str, Any]) -> str:
+    results, rows = _results(section), []
+    kinds = [*map(" ".join, itertools.product(("float32", "bfloat16"), ("contiguous", "channels_last")))]
+    for op in dict.fromkeys(result.case.split()[0] for result in results):
+        own = [result for result in results if result.case.split()[0] == op]
+        means = [statistics.geometric_mean(r.speedup for r in own if r.case.endswith(kind)) for kind in ("", *kinds)]
+        rows.append([f"`{op}`", str(len(own)), *(f"{ratio:.2f}" for ratio in (*means, min(r.speedup for r in own)))])
+    return _timed_table(section, ["Op", "Cases", "All", *kinds, "Slowest"], rows)
+
+
+def _headlines(section: dict[str, Any]) -> str:
+    races = {title: race for (title, _), race in _by_model(_results(section)).items() if title in HEADLINES}
+    header = ["Peak memory, against stock", "`convert(model)`", 'With `recompute="more"`']
+    return _table(header, [[title, _memory(race, OURS), _memory(race, MORE)] for title, race in races.items()])
+
+
+def _families(section: dict[str, Any]) -> str:
+    rows = [
+        [title, shape, f"{race[STOCK].peak_bytes / 2**20:.0f}", _cell(race, OURS), _cell(race, MORE)]
+        for (title, shape), race in _by_model(_results(section)).items()
+    ]
+    return _timed_table(section, ["Model", "Input", "Stock, MiB", "Default", '`"more"`'], rows)
+
+
+def _peers(section: dict[str, Any]) -> str:
+    races = _by_model(_results(section))
+    contenders = dict.fromkeys(name for race in races.values() for name in race if name != STOCK)
+    rows = [[name, *(_cell(race, name) for race in races.values())] for name in contenders]
+    return _timed_table(section, ["", *(title for title, _ in races)], rows)
+
+
+def tables() -> dict[str, str]:
+    data = _stored()
+    return {
+        "headlines": _headlines(data["families"]),
+        "families": _families(data["families"]),
+        "peers": _peers(data["peers"]),
+        **{name: _ops(section) for name, section in data.items() if name.startswith("ops")},
+    }
+
+
+def rendered(page: Path) -> str:
+    made = tables()
+    return re.sub(
+        r"<!-- (.*?) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{made[found[1]]}\n<!-- end -->",
+        page.read_text(),
+        flags=re.S,
+    )
+
+
+def write_pages() -> None:
+    for page in PAGES:
+        page.write_text(rendered(page))
+    report.plot(_results(_stored()["peers"]), CHART)
+
+
+if __name__ == "__main__":
+    write_pages()

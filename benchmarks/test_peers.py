@@ -1,0 +1,31 @@
+"""Each of our settings, compiled or not, against each setting of each peer. Compiling takes most of the time."""
+
+import pytest
+from families import race_of
+
+from safe_ops._tools.bench import race
+from safe_ops._tools.bench.race import OURS, STOCK
+from safe_ops._tools.bench.variants import COMPILED, entrants
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "dynunet", "vit_small"])
+def test_against_every_peer(report, require, record, rounds, name):
+    peers = [peer for peer in race.installed(race.PEERS) if peer != "out-of-place"]
+    results = race_of(name, entrants(peers, training=True)).run(rounds, "warm")
+    record("peers", results)
+    ours = [result for result in results if result.library == OURS]
+    for peer in (result for result in results if result.library not in (OURS, STOCK)):
+        # Where none of ours is as small, the smallest stands in.
+        room = max(1.01 * peer.peak_bytes, min(result.peak_bytes for result in ours))
+        best = max((result for result in ours if result.peak_bytes <= room), key=lambda result: result.speedup)
+        report(f"{name}: {best.contender} / {peer.contender}: time", peer.speedup / best.speedup, "at most 1")
+        report(f"{name}: {best.contender} / {peer.contender}: memory", best.peak_bytes / peer.peak_bytes, "at most 1")
+    if name == "resnet50":
+        found = {result.contender: result for result in results}
+        report("resnet50, compiled: time", found["compile"].speedup / found[COMPILED].speedup, "at most 1.10")
+        require({"resnet50, compiled: peak memory": (found[COMPILED].peak_bytes / found[STOCK].peak_bytes, 0.62)})
+
+
+def test_compiled_resnet18(require):
+    peaks = race_of("resnet18", [COMPILED, "compile"]).peaks
+    require({"resnet18, compiled: peak memory against compiled stock": (peaks[COMPILED] / peaks["compile"], 0.80)})

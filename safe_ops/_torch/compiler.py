@@ -1,0 +1,73 @@
+"""The private interface of `torch.compile`'s tracer and partitioner. Each of these imports it."""
+
+import contextlib
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
+
+
+def resolve(place: tuple[str, str, str]) -> tuple[object, str]:
+    module, owner, name = place
+    return pkgutil.resolve_name(f"{module}.{owner}"), name
+
+
+def graph_being_traced() -> object:
+    return importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx().output
+
+
+def partitioner_settings() -> Any:
+    return importlib.import_module("torch._functorch.config")
+
+
+def partitioner_operators() -> Any:
+    """Its `is_recomputable(node)` and `is_view(node)` say what the partitioner makes of a node by default."""
+    return importlib.import_module("torch._functorch.partitioners").get_default_op_list()
+
+
+def bytes_of(nodes: Iterable[torch.fx.Node]) -> int:
+    """As the partitioner counts them."""
+    return sum(map(importlib.import_module("torch._functorch.partitioners")._size_of, nodes))
+
+
+def cached_apart(tag: str) -> contextlib.AbstractContextManager[Any]:
+    """The caches on disk keep what is compiled meanwhile apart from what is compiled without this tag."""
+    config: Any = importlib.import_module("torch.compiler.config")
+    return config.patch(cache_key_tag=config.cache_key_tag + tag)
+
+
+@contextlib.contextmanager
+def fake_inputs(graph: torch.fx.GraphModule) -> Iterator[list[Any]]:
+    """Arguments for a traced graph that hold no data and have no history, and may be overwritten."""
+
+    def renewed(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.detach().requires_grad_(value.requires_grad).clone()
+
+    examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    mode = next(filter(None, map(maybe_get_fake_mode, examples)))  # the tracer's, which is not the back end's
+    with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield [renewed(value) for value in examples]
+
+
+def saved_by(node: object) -> Iterator[Tensor]:
+    """What an autograd node has saved, unpacked."""
+    for name in dir(node):
+        found = getattr(node, name) if name.startswith("_saved_") else None
+        yield from (each for each in (found if isinstance(found, tuple) else [found]) if isinstance(each, Tensor))
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """What `torch.compile` does with a graph by default."""
+    return importlib.import_module("torch._inductor.compile_fx").compile_fx(graph, inputs, config_patches=options)
+
+
+def lift_limit_on_graphs() -> None:
+    """After a few graphs for one function, the compiler would run it uncompiled."""
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.recompile_limit = config.accumulated_recompile_limit
