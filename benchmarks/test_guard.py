@@ -10,7 +10,7 @@ from torch import nn
 
 import safe_ops
 from safe_ops._tools import measure
-from safe_ops._tools.bench import models
+from safe_ops._tools.bench import workloads
 from safe_ops._tools.bench.race import OURS, STOCK
 
 PEER = "allow_mutation_on_saved_tensors"
@@ -23,7 +23,10 @@ def mlp():
 
 @pytest.mark.parametrize(
     ("name", "make", "shape", "target"),
-    [("ResNet-18", lambda: models.load("resnet18"), (16, 3, 224, 224), 1.02), ("MLP", mlp, (32, 64), 1.3)],
+    [
+        ("ResNet-18", lambda: workloads.load("resnet18", None).model, (16, 3, 224, 224), 1.02),
+        ("MLP", mlp, (32, 64), 1.3),
+    ],
     ids=["resnet18", "mlp"],
 )
 def test_guard(time_against_stock, report, require, name, make, shape, target):

@@ -9,7 +9,7 @@ import torch
 
 import safe_ops
 from safe_ops._tools import measure
-from safe_ops._tools.bench import models
+from safe_ops._tools.bench import models, workloads
 from safe_ops._tools.bench.race import OURS, STOCK
 
 CPU, IMAGES = torch.device("cpu"), (16, 3, 224, 224)
@@ -26,7 +26,7 @@ def test_inference(time_against_stock, report, name, batch):
 
 @pytest.mark.parametrize(("name", "target"), [("resnet50", 0.85), ("mobilenet_v2", 0.45)])
 def test_patch_alone(require, name, target):
-    step = measure.training_step(models.load(name), torch.randn(IMAGES))
+    step = measure.training_step(workloads.load(name, None).model, torch.randn(IMAGES))
     step()
     stock = measure.peak_memory(step, CPU)
     with safe_ops.patch():
@@ -35,10 +35,10 @@ def test_patch_alone(require, name, target):
 
 RESIDENT = """
 import re, sys, torch, safe_ops
-from safe_ops._tools.bench import models
+from safe_ops._tools.bench import workloads
 def status(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-model = models.load(sys.argv[1])
+model = workloads.load(sys.argv[1], None).model
 model = safe_ops.convert(model) if sys.argv[2] == "converted" else model
 model(torch.randn(2, 3, 32, 32)).sum().backward()
 before = status("VmRSS")
@@ -58,7 +58,7 @@ def test_resident_memory(report, name):
 
 
 def test_ten_times_the_layers(time_against_stock, report):
-    block = models.load("resnet18").layer1[0]
+    block = workloads.load("resnet18", None).model.layer1[0]
     x = torch.randn(4, 64, 14, 14)
 
     def step(depth):

@@ -9,6 +9,7 @@ from ._guard import guard, patch, unpatch
 from ._guard.parameters import OverwrittenParameterWarning
 from ._native import gpu as _gpu
 from ._tools import check as _check
+from ._tools.memory import memory
 from ._tools.summary import summary
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "explain",
     "functional",
     "guard",
+    "memory",
     "nn",
     "patch",
     "revert",

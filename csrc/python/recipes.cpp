@@ -10,9 +10,7 @@ void bind_recipes(pybind11::module_& module) {
   module.def("rebuilds", [] { return recompute::counts[size_t(Event::Rebuilt)].load(); });
   module.def("recipe_counts", [] {
     pybind11::dict found;
-#define SAFE_OPS_ROW(event, name) found[name] = recompute::counts[size_t(Event::event)].load();
-    SAFE_OPS_EVENTS(SAFE_OPS_ROW)
-#undef SAFE_OPS_ROW
+    for (size_t i = 0; i < size_t(Event::Count); ++i) found[recompute::name_of(Event(i))] = recompute::counts[i].load();
     return found;
   });
   module.def("rules", [] {
@@ -22,6 +20,7 @@ void bind_recipes(pybind11::module_& module) {
     return found;
   });
   module.def("set_verifying", [](bool on) { return recompute::verifying.exchange(on); });
+  module.def("set_marking", [](bool on) { return recompute::marking.exchange(on); });
   module.def("set_smallest_tagged", [](int64_t bytes) { return recompute::smallest_tagged.exchange(bytes); });
 }
 

@@ -26,6 +26,13 @@ namespace safe_ops::recompute {
 enum class Event { SAFE_OPS_EVENTS(SAFE_OPS_ROW) Count };
 #undef SAFE_OPS_ROW
 
+inline const char* name_of(Event event) {
+#define SAFE_OPS_ROW(event, name) name,
+  static constexpr const char* names[] = {SAFE_OPS_EVENTS(SAFE_OPS_ROW)};
+#undef SAFE_OPS_ROW
+  return names[size_t(event)];
+}
+
 inline std::array<std::atomic<int64_t>, size_t(Event::Count)> counts{};
 
 inline void count(Event event) {
@@ -34,6 +41,9 @@ inline void count(Event event) {
 
 // Keeps a copy of each tensor that a recipe replaces, and compares every rebuild with it.
 inline std::atomic<bool> verifying{false};
+
+// Notes in the running profile why each tensor is kept, for `memory`.
+inline std::atomic<bool> marking{false};
 
 // The fewest bytes for which an operator's output is tagged. A recipe's own records take about a quarter of this.
 inline std::atomic<int64_t> smallest_tagged{4096};

@@ -1,5 +1,7 @@
 #include "slot.h"
 
+#include <ATen/record_function.h>
+
 #include "../saved/host.h"
 #include "mask.h"
 #include "offers.h"
@@ -13,6 +15,13 @@ namespace {
 // all usually is within a few operators.
 constexpr size_t kMostRefused = 4;
 thread_local c10::SmallVector<std::weak_ptr<Tag>, kMostRefused> refused;
+
+// safe_ops/_tools/memory/events.py reads these.
+void mark(const Tensor& tensor, const char* reason) {
+  if (!marking.load(std::memory_order_relaxed)) return;
+  const auto address = reinterpret_cast<uintptr_t>(tensor.storage().data());
+  RECORD_FUNCTION(c10::str("safe_ops::memory why ", address, ' ', reason), c10::ArrayRef<const c10::IValue>());
+}
 
 }  // namespace
 
@@ -33,6 +42,7 @@ std::shared_ptr<Slot> Slot::keep(const Tensor& tensor, bool recompute, bool exac
 
   if (slot->watch_) {
     count(verdict);
+    if (verdict != Event::KeptAnyway) mark(tensor, name_of(verdict));
     if (verdict == Event::NoGain) {
       if (refused.size() == kMostRefused) refused.erase(refused.begin());
       refused.push_back(tag);
@@ -60,7 +70,10 @@ std::shared_ptr<Rebuilt> Slot::adopt(Tag& tag, Event& verdict) {
 std::shared_ptr<Rebuilt> Slot::carry_out(const Plan& plan) {
   std::vector<Tensor> newly_kept;
   auto rebuilt = plan.adopt(newly_kept);
-  for (const Tensor& tensor : newly_kept) note_kept(tensor, Tag::on(tensor).get());
+  for (const Tensor& tensor : newly_kept) {
+    mark(tensor, "kept: other tensors are rebuilt from it");
+    note_kept(tensor, Tag::on(tensor).get());
+  }
   return rebuilt;
 }
 

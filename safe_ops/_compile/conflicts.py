@@ -45,7 +45,7 @@ class _Search(fx.Interpreter):
                 pending += [earlier for earlier, _ in step.next_functions]
 
 
-def _place(node: fx.Node) -> tuple[str, int] | None:
+def place_of(node: fx.Node) -> tuple[str, int] | None:
     """The innermost of the user's lines that led to a node."""
     frames = [(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")]
     own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
@@ -57,5 +57,5 @@ def find_write(graph: fx.GraphModule) -> tuple[str, int]:
     search = _Search(graph)
     with contextlib.suppress(Exception), compiler.fake_inputs(graph) as inputs:
         search.run(*inputs)
-    places = map(_place, [*filter(None, [search.found]), *graph.graph.nodes])
+    places = map(place_of, [*filter(None, [search.found]), *graph.graph.nodes])
     return next(filter(None, places), ("<unknown>", 0))

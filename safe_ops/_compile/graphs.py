@@ -6,6 +6,7 @@ It tells PyTorch's partitioner what backward may compute again, and runs a graph
 import functools
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
@@ -14,13 +15,18 @@ from .._torch import compiler, patches
 from .conflicts import find_write
 from .partition import recomputing
 
-_CONFLICT = "modified by an inplace operation"
+CONFLICT = "modified by an inplace operation"
 _NOTE = "_safe_ops_wishes"
 
 
 class Wishes(NamedTuple):
     recompute: object  # a level, or None to leave the partitioner alone
     run_guarded: Callable[..., Any]  # takes a function, and then its arguments
+
+
+# `explain` sets this. It gets each graph with the function that would compile it, and gives what is to run instead.
+Examiner = Callable[[GraphModule, Callable[[], Any], Wishes | None], Callable[..., Any]]
+examiner: ContextVar[Examiner | None] = ContextVar("examiner", default=None)
 
 
 def note(wishes: Wishes) -> None:
@@ -38,7 +44,10 @@ def install(in_force: Callable[[], Wishes | None]) -> None:
     def call_backend(traced: Any, graph: GraphModule, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         compile_graph = functools.partial(stock, traced, graph, inputs, *args, **kwargs)
         wishes = vars(traced).get(_NOTE) or in_force()
-        return _compile(compile_graph, graph, wishes) if wishes else compile_graph()
+        if wishes:
+            compile_graph = functools.partial(_compile, compile_graph, graph, wishes)
+        examine = examiner.get()
+        return examine(graph, compile_graph, wishes) if examine else compile_graph()
 
     setattr(owner, name, call_backend)
 
@@ -50,7 +59,7 @@ def _compile(compile_graph: Callable[[], Any], graph: GraphModule, wishes: Wishe
             warnings.filterwarnings("always", "Error detected in ")  # autograd's own account of a conflict
             return compile_graph()
     except Exception as error:
-        if _CONFLICT not in str(error):
+        if CONFLICT not in str(error):
             raise
         caught.clear()
     finally:

@@ -1,6 +1,8 @@
 """`convert()` and `revert()`."""
 
+import inspect
 import pkgutil
+import warnings
 from typing import TypeVar
 
 import torch
@@ -35,6 +37,20 @@ def check_model(model: object) -> None:
         raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
 
 
+def _warn_of_a_trainer(model: torch.nn.Module) -> None:
+    """Some libraries wrap a model in a Module whose `train` runs the training loop, on a model that it builds anew."""
+    train = type(model).train
+    if train is torch.nn.Module.train or not inspect.isfunction(train):
+        return
+    first = list(inspect.signature(train).parameters.values())[1:2]
+    if first and first[0].kind != first[0].VAR_POSITIONAL and first[0].name != "mode" and first[0].default is None:
+        warnings.warn(
+            f"{type(model).__name__}.train() starts a trainer, which may build its own model, and then converting this "
+            "one saves nothing. Call safe_ops.patch() before training instead.",
+            stacklevel=3,
+        )
+
+
 def convert(model: Model, *, recompute: Level = True, parameters: Policy | None = None) -> Model:
     """Gives a model the safe ops, the guard, fusion and recomputation. It is changed in place and returned.
 
@@ -47,6 +63,7 @@ def convert(model: Model, *, recompute: Level = True, parameters: Policy | None 
     level = level_of(recompute)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module cannot be converted; run it under safe_ops.patch()")
+    _warn_of_a_trainer(model)
     seen: set[tuple[int, bool]] = set()
     pending: list[tuple[torch.nn.Module, bool]] = [(model, False)]  # each with whether a `forward` encloses it
     while pending:

@@ -1,16 +1,17 @@
-"""`explain()`: which line saved a tensor for backward, and which line overwrote it.
+"""`explain()`: the lines behind an in-place error.
 
 `hooks` sees each tensor as it is saved and as backward asks for it, and `writes` sees each operator that writes.
-Both tell the `ledger`, which decides what is a conflict and adds it to the `report` with some `advice`.
+Both tell the `ledger`, which decides what is a conflict and adds it to the `report` with some `advice`. `calls` keeps
+the `history` of tensors, from which `refusals` explains the errors that PyTorch raises on the spot. `gradients` and
+`compiled` look after backward's own writes and `torch.compile`.
 """
 
 import contextlib
 import sys
 from collections.abc import Iterator
 
-import torch
-
-from . import hooks
+from . import compiled, gradients, hooks, refusals
+from .calls import CallMode
 from .ledger import Ledger
 from .report import Report
 from .writes import WriteMode
@@ -20,13 +21,24 @@ from .writes import WriteMode
 def explain(*, quiet: bool = False) -> Iterator[Report]:
     """Finds every in-place conflict in a block, which should hold both the forward and the backward pass.
 
-    The block runs as on stock PyTorch, eagerly and slowly, but goes on where stock would raise. The result is a
-    sequence of the conflicts, repeats merged. It is printed to stderr when the block ends, unless `quiet`.
+    The block runs as on stock PyTorch, eagerly and slowly, but goes on past an overwritten saved tensor. An error
+    that leaves no way on is reported, and raised. The result is a sequence of the conflicts, repeats merged. It is
+    printed to stderr when the block ends, unless `quiet`.
     """
     ledger = Ledger()
+    calls = CallMode(ledger)
     try:
-        with torch.compiler.set_stance("force_eager"), hooks.installed(ledger), WriteMode(ledger):
+        with (
+            compiled.examined(),
+            hooks.installed(ledger),
+            gradients.watched(ledger, calls),
+            WriteMode(ledger),
+            calls,
+        ):
             yield ledger.report
+    except BaseException as error:
+        refusals.account_for(error, ledger)
+        raise
     finally:
         if not quiet:
             print(ledger.report, file=sys.stderr)

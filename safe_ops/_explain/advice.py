@@ -3,14 +3,26 @@
 import re
 
 import torch
+from torch import Tensor
 
+from .. import _torch
 from .report import Kind
 from .saved import STATISTICS, Saved, Write
 
 _PATCH = "Or leave the code as it is, and call safe_ops.patch() first."
+GENERAL = "Write that line out of place, or give it a clone() of the tensor."
+STALE = "was overwritten before backward used it. Stock PyTorch raises in backward."
+NO_INFERENCE = (
+    "Run the code that made it under torch.no_grad() in place of inference_mode() (in Lightning, "
+    "Trainer(inference_mode=False)), or use a clone() of it that is made outside that mode."
+)
+OWN_GRADIENT = (
+    "A backward function or a hook must not write to the gradient that it is given. Compute the result out of place, "
+    "or clone() the gradient first. A fused layer may have an option for this, such as in_place=False."
+)
 _AUGMENTED = re.compile(r"([\w.]+)\s*(\*\*|//|[-+*/%&|^])=\s*([^#;]+?)\s*(#.*)?")
 _INDEXED = re.compile(r"([\w.]+)\[.*\]\s*(\*\*|//|[-+*/%&|^])?=[^=].*")
-_ASSIGNMENTS = ("copy_", "fill_", "zero_", "index_put_")
+_ASSIGNMENTS = ("copy_", "fill_", "zero_", "index_put_", "__setitem__")
 _OPERATORS = {
     "add": "+",
     "sub": "-",
@@ -25,13 +37,13 @@ _OPERATORS = {
 }
 
 
-def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool) -> str:
+def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool, patchable: bool) -> str:
     if write is None:
         return (
             "Something else wrote to its memory: NumPy, an extension, a collective, another thread, or an assignment "
             "to `.data`. Give the saving op a clone(), or make that write after backward()."
         )
-    if saved.parameter or write.origin.in_optimizer:
+    if saved.parameter or write.origin.in_optimizer or (saved.live.requires_grad and saved.live.is_leaf):
         return _for_parameter(saved, write)
     if write.argument in STATISTICS:
         return (
@@ -39,7 +51,7 @@ def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool) 
             "safe_ops.nn's BatchNorm or safe_ops.patch(), which keep the statistics of the forward pass."
         )
     if kind == "version":
-        return f"{_edit(write)} {_PATCH}"
+        return out_of_place(write, patchable)
     if under_hooks and saved.is_outdated():
         return f"Checkpointing and other saved-tensor hooks turn PyTorch's check off. {_edit(write)}"
     return (
@@ -48,8 +60,33 @@ def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool) 
     )
 
 
-def for_hook(write: Write, patchable: bool) -> str:
-    return f"{_edit(write)} {_PATCH}" if patchable else _edit(write)
+def out_of_place(write: Write, or_patch: bool = False) -> str:
+    return f"{_edit(write)} {_PATCH}" if or_patch else _edit(write)
+
+
+def for_leaf(write: Write, tensor: Tensor | None) -> str:
+    update = "the write under `with torch.no_grad():`."
+    if tensor is not None and isinstance(_torch.root(tensor), torch.nn.Parameter):
+        return f"If it sets or updates the parameter, put {update} If it is part of the forward pass: {_edit(write)}"
+    return f"{_edit(write)} But if the leaf itself is to be updated, put {update}"
+
+
+def for_expanded(write: Write, tensor: Tensor | None) -> str:
+    if write.origin.in_backward:
+        return OWN_GRADIENT
+    return "Put .clone() after the call that made it, so that each element has memory of its own."
+
+
+def for_transform(write: Write, tensor: Tensor | None) -> str:
+    if getattr(write.origin.innermost_module(), "track_running_stats", False):
+        return (
+            "The norm updates its running statistics. Make it with track_running_stats=False, or call "
+            "torch.func.replace_all_batch_norm_modules_(model) or model.eval() first."
+        )
+    return (
+        f"{_edit(write)} Under vmap, make a tensor that is to be filled with new_zeros() or zeros_like() of an input. "
+        "State that must change goes in as an argument, as with torch.func.functional_call."
+    )
 
 
 def _for_parameter(saved: Saved, write: Write) -> str:

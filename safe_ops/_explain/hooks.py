@@ -55,6 +55,11 @@ def _innermost() -> Any:
     return top[0] if top and getattr(top[0], "explains", False) else None
 
 
+def ledgers() -> tuple[Ledger, ...]:
+    """Those of the `explain` blocks that this thread is in."""
+    return recorder.ledgers if (recorder := _innermost()) else ()
+
+
 def under_others() -> bool:
     return bool((recorder := _innermost()) and recorder.others)
 
@@ -66,14 +71,19 @@ def _enter(self: graph.saved_tensors_hooks) -> None:
 
 
 @contextlib.contextmanager
-def _disable(error_message: str) -> Iterator[None]:
+def aside() -> Iterator[None]:
     """`torch.func.grad` refuses to run under any hooks, so ours step aside."""
     with contextlib.ExitStack() as restore:
         while _innermost() and not under_others():
             restore.callback(_torch.push_hooks, *_torch.top_hooks() or ())
             _torch.pop_hooks()
-        with _stock_disable(error_message):
-            yield
+        yield
+
+
+@contextlib.contextmanager
+def _disable(error_message: str) -> Iterator[None]:
+    with aside(), _stock_disable(error_message):
+        yield
 
 
 def _hook_forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -99,6 +109,18 @@ _shims = patches.Shims(
         patches.BACKWARD_HOOK_FORWARD: staticmethod(_hook_forward),
     }
 )
+_torch.never_compile(_Recorder.__call__, _Recorder.__getattr__, _enter, _hook_forward, nor_callees=True)
+_torch.never_compile(_Recorder.unpack, nor_callees=True)
+
+
+@contextlib.contextmanager
+def shims_lifted() -> Iterator[None]:
+    """The compiler knows the stock functions by their identity, so it must not meet ours."""
+    with contextlib.ExitStack() as undo:
+        for ledger in ledgers():
+            undo.callback(_shims.hold, ledger)
+            _shims.drop(ledger)
+        yield
 
 
 @contextlib.contextmanager

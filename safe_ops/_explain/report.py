@@ -6,12 +6,34 @@ import textwrap
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
-Kind = Literal["version", "silent", "hook"]
+Kind = Literal[
+    "version",
+    "silent",
+    "hook",
+    "leaf",
+    "view",
+    "inference",
+    "overlap",
+    "transform",
+    "cached",
+    "dropped_hook",
+    "gradient",
+    "compiled",
+    "refused",
+]
 
 _OUTCOMES = {
     "version": "was overwritten before backward used it. Stock PyTorch raises in backward.",
     "silent": "was overwritten before backward used it. Stock PyTorch does not notice, and uses the new values.",
     "hook": "was overwritten after a backward hook wrapped it. Stock PyTorch raises in forward.",
+}
+# How an entry introduces its two sites, where that is not "Made by" and "Refused at".
+_LABELS = {
+    **dict.fromkeys(["version", "silent", "compiled"], ("Saved by", "Overwritten by")),
+    "hook": ("Wrapped by", "Overwritten by"),
+    "cached": ("Made by", "Overwritten by"),
+    "dropped_hook": ("Hooked by", "Overwritten by"),
+    "gradient": ("Shared by the backward pass of", "Overwritten by"),
 }
 
 
@@ -41,22 +63,29 @@ class Conflict:
     shape: tuple[int, ...]
     dtype: str
     parameter: bool
-    saved: Site
+    saved: Site  # where it was saved, or for the kinds in which it was not, where it came from
     written: Site | None  # None if no operator in this thread made the write
     handled: bool  # the program's own use of safe_ops makes it harmless
     fix: str
     count: int = 1
+    cause: str = ""  # a sentence
+
+    def __post_init__(self) -> None:
+        what = f"A {'parameter' if self.parameter else 'tensor'}"
+        what += f" ({self.dtype}, {list(self.shape)})" if self.dtype else ""
+        if not self.cause.startswith(what):
+            self.cause = f"{what} {self.cause or _OUTCOMES[self.kind]}"
 
     def __str__(self) -> str:
-        what = f"A {'parameter' if self.parameter else 'tensor'} ({self.dtype}, {list(self.shape)})"
+        first, second = _LABELS.get(self.kind, ("Made by", "Refused at"))
         repeats = f" Seen {self.count} times." if self.count > 1 else ""
         unseen = "its bytes changed" if self.kind == "silent" else "its version changed"
         writer = self.written.describe() if self.written else f"no PyTorch operator in this thread, but {unseen}"
         return "\n".join(
             [
-                textwrap.fill(f"{what} {_OUTCOMES[self.kind]}{repeats}", 97, subsequent_indent="   "),
-                f"   {'Wrapped' if self.kind == 'hook' else 'Saved'} by {self.saved.describe()}",
-                f"   Overwritten by {writer}",
+                textwrap.fill(f"{self.cause}{repeats}", 97, subsequent_indent="   "),
+                f"   {first} {self.saved.describe()}",
+                f"   {second} {writer}",
                 textwrap.fill(
                     self.fix,
                     100,
@@ -80,11 +109,17 @@ class Report(Sequence[Conflict]):
         if first is not conflict:
             first.count += 1
 
+    def _listed(self) -> list[Conflict]:
+        """A write that is a conflict in eager mode too is listed as that alone."""
+        found = list(self._conflicts.values())
+        eager = {_line_and_outcome(each) for each in found if each.kind == "version"}
+        return [each for each in found if each.kind != "compiled" or _line_and_outcome(each) not in eager]
+
     def __len__(self) -> int:
-        return len(self._conflicts)
+        return len(self._listed())
 
     def __getitem__(self, index: Any) -> Any:
-        return list(self._conflicts.values())[index]
+        return self._listed()[index]
 
     def __repr__(self) -> str:
         if not self and not self.checked:
@@ -95,6 +130,10 @@ class Report(Sequence[Conflict]):
         aside = f", {handled} of them handled already" if handled else ""
         entries = (f"{number}. {conflict}" for number, conflict in enumerate(self, 1))
         return "\n\n".join([f"safe_ops found {_counted(len(self), 'in-place conflict')}{aside}.", *entries])
+
+
+def _line_and_outcome(conflict: Conflict) -> Hashable:
+    return conflict.written and (conflict.written.file, conflict.written.line), conflict.handled
 
 
 def _counted(number: int, noun: str) -> str:

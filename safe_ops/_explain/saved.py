@@ -23,8 +23,16 @@ class Write:
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """None for a tensor whose values are not simply an array in memory: sparse, nested, distributed and so on."""
-    odd = tensor.is_nested or tensor.is_quantized or tensor.is_meta or private.wraps_others(tensor)
+    odd = tensor.is_nested or tensor.is_quantized or tensor.is_meta or private.is_wrapper(tensor)
     return None if odd or tensor.layout != torch.strided else tensor.untyped_storage()
+
+
+def parts_of(tensor: Tensor) -> dict[str, Tensor]:
+    """The arrays that hold a tensor's values, by name: the tensor itself, unless it is sparse or a wrapper."""
+    if storage_of(tensor) is not None:
+        return {"": tensor}
+    inner = private.inner_tensors(tensor).items()
+    return {f"{name}.{below}": part for name, each in inner for below, part in parts_of(each).items()}
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -46,6 +54,7 @@ class Saved:
     def __init__(self, tensor: Tensor, live: Tensor, copy: Tensor, origin: Origin) -> None:
         self.live = live
         self.copy = copy
+        self._copies = parts_of(copy)
         self.origin = origin
         self.version = _torch.version(live)
         self.parameter = isinstance(_torch.root(tensor), torch.nn.Parameter)
@@ -58,4 +67,5 @@ class Saved:
         return _torch.version(self.live) != self.version
 
     def is_altered(self) -> bool:
-        return is_readable(self.live) and is_readable(self.copy) and not same_bytes(self.live, self.copy)
+        pairs = ((part, self._copies[name]) for name, part in parts_of(self.live).items() if name in self._copies)
+        return any(is_readable(now) and is_readable(then) and not same_bytes(now, then) for now, then in pairs)

@@ -1,7 +1,7 @@
 """Seeing every operator that writes to a tensor. Under a dispatch mode, the safe ops also step aside to stock's."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._torch import explain as private
-from . import hooks
+from . import dropped, hooks
 from .ledger import Ledger
 from .origin import Origin
 from .saved import STATISTICS, Write
@@ -41,30 +41,37 @@ class WriteMode(private.TorchDispatchMode):
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
-        self._ledger = ledger
-        self._sparing: list[tuple[Tensor, Write]] = []
+        self.ledger = ledger
+        self._written: list[tuple[Tensor, Callable[[], None]]] = []  # each with what to do if backward passes
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self._follow_sparing()
+        self._follow_writes()
         exposed = []
         for tensor, write in _writes(func, args, kwargs):
-            exposed.append((self._ledger.before_write(tensor, write), write))
+            exposed.append((self.ledger.before_write(tensor, write), write))
             if torch.is_grad_enabled():
                 if hook := hooks.backward_hook_on(tensor):
-                    self._ledger.report_hooked(tensor, hook, write, under_hooks=hooks.under_others())
+                    self.ledger.report_hooked(tensor, hook, write, under_hooks=hooks.under_others())
+                with self.ledger.working():
+                    if report := dropped.check_write(tensor, write, self.ledger):
+                        self._written.append((_torch.root(tensor), report))
                 if write.origin.in_safe_op:
-                    self._sparing.append((_torch.root(tensor), write))
+                    self._written.append((_torch.root(tensor), functools.partial(setattr, write, "spared", True)))
         with private.stock_versioning(func):
             result = func(*args, **kwargs)
         for saved, write in exposed:
             if saved:
-                self._ledger.after_write(saved, write)
+                self.ledger.after_write(saved, write)
         return result
 
-    def _follow_sparing(self) -> None:
-        """A safe op spares earlier ones only in a backward pass through its own node, which exists by now."""
-        while self._sparing:
-            tensor, write = self._sparing.pop()
+    def _follow_writes(self) -> None:
+        """A safe op spares, and a dropped hook is missed, only in a pass through the write's node. That exists now."""
+        while self._written:
+            tensor, action = self._written.pop()
             if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(lambda _, write=write: setattr(write, "spared", True))
+                tensor.grad_fn.register_prehook(lambda _, action=action: action())

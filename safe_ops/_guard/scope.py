@@ -251,15 +251,19 @@ def _wishes(settings: Settings | None = None) -> graphs.Wishes | None:
     return graphs.Wishes(own.recompute if own.converted else None, run_guarded)
 
 
-def note_in_graph(settings: Settings) -> None:
+def meet_compiler() -> None:
     graphs.install(_wishes)
+
+
+def note_in_graph(settings: Settings) -> None:
+    meet_compiler()
     if wishes := _wishes(settings):
         graphs.note(wishes)
 
 
 def _set_tracing(is_tracing: bool) -> bool:
     """The compiler calls this as it traces each operation."""
-    graphs.install(_wishes)
+    meet_compiler()
     return _torch.set_tracing(is_tracing)
 
 

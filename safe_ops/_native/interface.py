@@ -139,8 +139,10 @@ class Extension(Native, Protocol):
     def rules(self) -> dict[str, str]:
         """Each operator whose output gets a recipe, with the name of its row in csrc/recompute/rules.cpp."""
 
-    # These two return what was set before.
+    # These three return what was set before.
     def set_verifying(self, on: bool, /) -> bool: ...
+
+    def set_marking(self, on: bool, /) -> bool: ...
 
     def set_smallest_tagged(self, size: int, /) -> int: ...
 

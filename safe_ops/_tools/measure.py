@@ -1,17 +1,16 @@
 """Peak memory and time, measured the same way for `summary`, the demo and the benchmarks."""
 
+import dataclasses
 import gc
 import itertools
-import os
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .._torch import profiling
 
 Step = Callable[[], object]
 
@@ -30,12 +29,9 @@ def peak_memory(step: Step, device: torch.device) -> int:
 
 def allocations(step: Step) -> list[int]:
     """The signed size of each CPU allocation and release during `step`, whose result is still alive at the end."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Profiler clears events")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            _result = step()
-    return _torch.allocator_events(profile)
+    with profiling.allocator_profile() as profile:
+        _result = step()
+    return profiling.sizes(profile)
 
 
 def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
@@ -69,13 +65,21 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def differentiable(output: Any) -> list[Tensor]:
+    """What a training step would start backward from: the "loss" that a model returns, or else every output."""
+    has_loss = isinstance(output, Mapping) and isinstance(output.get("loss"), Tensor)
+    return [tensor for tensor in tensors_in(output["loss"] if has_loss else output) if tensor.requires_grad]
 
 
 def training_step(model: Callable[..., Any], *inputs: Any) -> Step:
     """Forward and backward, with the mean square of every output as the loss. Gradients accumulate."""
 
     def step() -> None:
-        losses = [out.square().mean() for out in tensors_in(model(*inputs)) if out.requires_grad]
+        losses = [out.square().mean() for out in differentiable(model(*inputs))]
         if losses:
             sum(losses[1:], losses[0]).backward()
 

@@ -9,6 +9,7 @@ import runpy
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
+from typing import TextIO
 
 
 class _Command(argparse.Action):
@@ -62,6 +63,20 @@ def run(arguments: argparse.Namespace) -> None:
         assert error.__traceback__
         _start_traceback_at(error, error.__traceback__.tb_next)
         raise
+
+
+def reserve_stdout(alone: bool) -> TextIO:
+    """A stream to the real stdout, whatever the script does to sys.stdout. If `alone`, all else goes to stderr."""
+    sys.stdout.flush()
+    stream = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    if alone:
+        os.dup2(2, 1)
+    return stream
+
+
+def flush_stdout() -> None:
+    if sys.__stdout__ and not sys.__stdout__.closed:
+        sys.__stdout__.flush()
 
 
 def _lead_path_with(folder: str, always: bool = False) -> None:

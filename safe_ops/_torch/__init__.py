@@ -172,10 +172,3 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def has_forward(module: torch.nn.Module) -> bool:
     return type(module).forward is not torch.nn.Module.forward or "forward" in module.__dict__
-
-
-def allocator_events(profile: torch.profiler.profile) -> list[int]:
-    """The signed size of each CPU allocation and release in a finished profile, in order."""
-    results: Any = profile.profiler
-    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -60,6 +61,21 @@ def saved_by(node: object) -> Iterator[Tensor]:
     for name in dir(node):
         found = getattr(node, name) if name.startswith("_saved_") else None
         yield from (each for each in (found if isinstance(found, tuple) else [found]) if isinstance(each, Tensor))
+
+
+def module_of(node: torch.fx.Node) -> tuple[str, str] | None:
+    """The path and the class of the innermost module that was being called when a node was traced."""
+    for path, kind in reversed(node.meta.get("nn_module_stack", {}).values()):
+        names = re.findall(r"\w+", path)[2:]  # it begins as L['self'] does
+        return ".".join(name for name in names if name != "_modules"), getattr(kind, "__name__", str(kind))
+    return None
+
+
+def copy_as_input(tensor: Tensor) -> Tensor:
+    """With the strides that a compiled graph was made for, and a history of its own, so that it may be written."""
+    original = tensor.detach().requires_grad_(tensor.requires_grad)
+    is_plain = type(original) is Tensor and original.layout == torch.strided and not original.is_nested
+    return torch._prims_common.clone_preserve_strides(original) if is_plain else original.clone()
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:

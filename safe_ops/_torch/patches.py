@@ -23,13 +23,22 @@ DATA_PARALLEL_THREADING = (importlib.import_module("torch.nn.parallel.parallel_a
 ENTER_HOOKS = (graph.saved_tensors_hooks, "__enter__")
 WITHOUT_HOOKS = (graph, "disable_saved_tensors_hooks")
 BACKWARD_HOOK_FORWARD = (BackwardHookFunction, "forward")
+COMPILATION = ("torch._dynamo.callback", "CompilationCallbackHandler", "install_callbacks")
+
+# While `explain` or `memory` runs.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+
+# While `memory` runs.
+FORMAT_STACK = (importlib.import_module("torch.fx.traceback"), "format_stack")
+SET_ANOMALY = (torch, "set_anomaly_enabled")
+SET_AUTOCAST = (torch, "set_autocast_enabled")
 
 # For good, and only with the extension.
 MODULE_CALL = (torch.nn.Module, "_compiled_call_impl")
 SAVED_TENSORS = (torch.autograd.function.BackwardCFunction, "saved_tensors")
 TRITON_LAUNCH = ("triton.runtime.jit", "JITFunction", "run")  # by name, since it is never imported for our sake
 
-# For good, once `torch.compile` has met a scope or a converted model.
+# For good, once `explain` has run, or `torch.compile` has met a scope or a converted model.
 CALL_BACKEND = ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
 
 # While a converted model's graph is compiled.

@@ -262,3 +262,20 @@ def test_summary_of_a_model_that_stock_cannot_train(capsys, context):
         summary(Conflicted(3, 3), torch.ones(2, 3))
     text = capsys.readouterr().out
     assert "Stock PyTorch fails" in text and "peak memory" in text
+
+
+class Facade(nn.Sequential):
+    def train(self, trainer=None, **options):
+        return "a training loop, on a new model"
+
+
+class Frozen(nn.Sequential):
+    def train(self, flag=True):
+        return super().train(False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_converting_the_front_of_a_trainer_warns():
+    convert(Frozen(nn.ReLU()))
+    with pytest.warns(UserWarning, match=r"Facade.train\(\) starts a trainer.*patch"):
+        convert(Facade(nn.ReLU()))

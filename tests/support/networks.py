@@ -58,3 +58,28 @@ class Awkward(nn.Module):
             out += x
             x = self.relu(out)
         return x * scale
+
+
+class Tagger(nn.Module):
+    """It takes keywords, and gives a dictionary."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(50, 32)
+        self.body = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 5))
+
+    def forward(self, tokens, mask):
+        return {"scores": self.body(self.words(tokens) * mask.unsqueeze(-1))}
+
+
+def tagger():
+    inputs, tags = {"tokens": torch.randint(50, (8, 32)), "mask": torch.ones(8, 32)}, torch.randint(5, (8, 32))
+    return Tagger(), inputs, lambda output: F.cross_entropy(output["scores"].mT, tags)
+
+
+def boxes():
+    from torchvision.models import detection
+
+    model = detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=2)
+    target = {"boxes": torch.tensor([[4.0, 4, 40, 40]]), "labels": torch.tensor([1])}
+    return model, ([torch.rand(3, 64, 64), torch.rand(3, 64, 64)], [target, target])

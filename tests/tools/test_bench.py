@@ -54,6 +54,14 @@ def test_inplace_abn_joins_where_it_is_installed(capsys, what):
     assert status == 0 and "inplace-abn" in text.out
 
 
+@pytest.mark.parametrize(("factory", "case"), [("tagger", "8x32 float32"), ("boxes", "2x3x64x64 float32")])
+def test_a_factory_gives_its_own_inputs_and_loss(capsys, factory, case):
+    status, text = bench(capsys, "--model", f"support.networks:{factory}", "--json", "--peers")
+    results = json.loads(text.out)["results"]
+    peaks = {result["contender"]: result["peak_bytes"] for result in results}
+    assert status == 0 and case in results[0]["case"] and peaks["safe_ops, more"] < peaks["stock"]
+
+
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(ops.safe, "relu_", torch.Tensor.abs_)
     with pytest.raises(RuntimeError, match="safe_ops is wrong"):
@@ -80,6 +88,10 @@ def test_a_peer_that_is_wrong_or_fails_is_left_out(monkeypatch, capsys):
         (["--model", "no_such_net"], "no model 'no_such_net'"),
         (["--model", "builtins:dict"], "not a torch.nn.Module"),
         (["--model", "support.networks:missing"], "missing"),
+        (["--model", "support.networks:double_conv"], "callable with no arguments"),
+        (["--model", "support.networks:UNet", "--shape", "2,5,8,8"], "Give another --shape"),
+        (["--model", "support.networks:tagger", "--shape", "2,5"], "--shape does not apply"),
+        (["--plot", "chart.doc"], "cannot write .doc"),
         (["--device", "abacus"], "cannot use --device"),
         (["--inference"], "needs --model"),
     ],

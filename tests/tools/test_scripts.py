@@ -1,4 +1,4 @@
-"""The `run` and `explain` commands."""
+"""The commands that run a script."""
 
 import argparse
 import json
@@ -142,6 +142,57 @@ def test_explain_reports_what_it_found_before_the_script_failed(python, tmp_path
     assert result.returncode == 7
     assert result.stdout.startswith("gradient")
     assert "train.py:5: y += 1" in result.stdout and "stopped early" in result.stdout
+
+
+def test_explain_reports_the_error_that_ended_the_script(python, tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nx = torch.ones(2, requires_grad=True)\nx += 1")
+    result = python("-m", "safe_ops", "explain", "--json", "train.py")
+    (conflict,) = json.loads(result.stdout)["conflicts"]
+    assert result.returncode == 1 and "RuntimeError: a leaf Variable" in result.stderr
+    assert (conflict["kind"], conflict["saved"]["line"], conflict["written"]["line"]) == ("leaf", 2, 3)
+
+
+ENDLESS = """
+import itertools, torch
+from torch import nn
+torch.autograd.set_detect_anomaly(False)  # as trainers do
+model = nn.Sequential(nn.Linear(64, 256), nn.LayerNorm(256), nn.GELU(), nn.Linear(256, 8))
+model(torch.randn(2, 64)).sum().backward()  # a trial
+optimizer = torch.optim.Adam(model.parameters())
+for step in itertools.count():
+    print("step", step)
+    optimizer.zero_grad()
+    for _ in range(3):
+        model(torch.randn(512, 64)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_memory_measures_the_second_step_and_stops_the_script(python, tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    result = python("-m", "safe_ops", "memory", "--json", "--memory", "1GiB", "--plot", "step.png", "train.py")
+    assert result.returncode == 0 and "step 1" in result.stderr and "step 2" not in result.stderr, result.stderr
+    report = json.loads(result.stdout)
+    assert report["split"]["optimizer"] == pytest.approx(2 * report["split"]["weights"], rel=0.01)
+    assert next(iter(report["by_line"])) == f"{tmp_path / 'train.py'}:12"
+    assert report["levels"]["recompute=True"] < report["levels"]["stock"] == report["peak"]
+    assert (report["batch"], report["capacity"]) == (512, 2**30) and report["largest_batch"]["as run"] > 512
+    assert (tmp_path / "step.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_memory_needs_no_optimizer_but_a_backward_pass(python, tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS.replace("optimizer", "# optimizer"))
+    result = python("-m", "safe_ops", "memory", "train.py")
+    assert result.returncode == 0 and "Sequential.2 (GELU)" in result.stdout, result.stderr
+    (tmp_path / "train.py").write_text("import torch; torch.ones(9).exp()")
+    result = python("-m", "safe_ops", "memory", "train.py")
+    assert result.returncode == 1 and "No backward pass" in result.stdout
+
+
+@pytest.mark.parametrize("flags", [["--memory", "lots"], ["--step", "0"], ["--batch", "0"], ["--device", "abacus"]])
+def test_memory_checks_its_options_first(flags, capsys):
+    assert cli.main(["memory", *flags, __file__]) == 2
+    assert flags[0][2:] in capsys.readouterr().err
 
 
 def test_explain_passes_a_script_that_handles_its_conflicts(python, tmp_path):

@@ -1,9 +1,7 @@
 """A training step, or inference, of whole models."""
 
 import copy
-import importlib
-import importlib.util
-import pkgutil
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,30 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import measure
-from . import race
+from . import race, workloads
 from .race import Result
 from .variants import VARIANTS, entrants
-
-
-def load(name: str) -> nn.Module:
-    """A model with random weights, by its torchvision or timm name, or as `package.module:factory`."""
-    if ":" in name:
-        try:
-            factory = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot find {name}: {error}") from None
-        model = factory()
-        if not isinstance(model, nn.Module):
-            raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
-        return model
-    for library, create in (("torchvision.models", "get_model"), ("timm", "create_model")):
-        if importlib.util.find_spec(library.partition(".")[0]):
-            module = importlib.import_module(library)
-            if name in module.list_models():
-                return getattr(module, create)(name)
-    raise ValueError(
-        f"no model {name!r} in torchvision or timm (if installed); for your own, give package.module:factory"
-    )
 
 
 class Race:
@@ -48,7 +25,7 @@ class Race:
     def __init__(
         self,
         name: str,
-        shape: Sequence[int],
+        shape: Sequence[int] | None,
         device: torch.device,
         dtype: torch.dtype,
         layout: str,
@@ -58,44 +35,45 @@ class Race:
         only: Sequence[str] = (),
     ) -> None:
         self.device, self._dtype, self._training = device, dtype, training
-        self.case = f"{name} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')} {layout}"
-        self.case += "" if training else " inference"
         torch.manual_seed(0)
         real = torch.promote_types(dtype, torch.float32)
-        model: Any = (given[0] if given else load(name)).to(device, real).train(training)
-        x = given[1].to(device) if given else torch.randn(*shape, device=device, dtype=real)
-        if layout == "channels_last":
-            memory_format = torch.channels_last_3d if len(shape) == 5 else torch.channels_last
-            model, x = model.to(memory_format=memory_format), x.contiguous(memory_format=memory_format)
+        work = workloads.Workload(given[0], (given[1],), {}) if given else workloads.load(name, shape)
+        self._work = work = work.placed(device, real, layout)
+        model = work.model.train(training)
+        self.case = f"{name} {'x'.join(map(str, work.shape))} {str(dtype).removeprefix('torch.')} {layout}"
+        self.case += "" if training else " inference"
         names = list(only) or entrants(peers, training)
         if not race.suits_inplace_abn(dtype, layout):
             names = [name for name in names if name != "inplace-abn"]
-        stock = self._outputs(self._cast(copy.deepcopy(model)), x)
-        reference = stock if dtype == real else self._outputs(copy.deepcopy(model), x)
+        try:
+            stock = self._outputs(self._cast(copy.deepcopy(model)))
+        except Exception as error:
+            raise ValueError(f"stock PyTorch fails on {self.case}: {workloads.advice(error)}") from error
+        reference = stock if dtype == real else self._outputs(functools.partial(work.run, copy.deepcopy(model)))
         referee = race.Referee(self.case, stock, reference)
         self.steps, self._first_seconds = {}, {}
         for name in names:
             with referee.trying(name):
                 start = time.perf_counter()
                 variant = self._cast(VARIANTS[name](copy.deepcopy(model)))
-                referee.check(name, self._outputs(variant, x))
-                step = measure.training_step(variant, x)
+                referee.check(name, self._outputs(variant))
+                step = measure.training_step(variant)
                 step()  # allocates the gradients
                 self.steps[name], self._first_seconds[name] = step, time.perf_counter() - start
         self.peaks = {name: measure.peak_memory(step, device) for name, step in self.steps.items()}
 
-    def _cast(self, model: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-        def call(x: Tensor) -> Any:
+    def _cast(self, model: Callable[..., Any]) -> Callable[[], Any]:
+        def call() -> Any:
             autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype.itemsize < 4)
             with autocast, torch.set_grad_enabled(self._training):
-                return model(x)
+                return self._work.run(model)
 
         return call
 
     @staticmethod
-    def _outputs(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
+    def _outputs(forward: Callable[[], Any]) -> list[Tensor]:
         torch.manual_seed(0)
-        return [output.detach() for output in measure.tensors_in(model(x)) if output.is_floating_point()]
+        return [output.detach() for output in measure.tensors_in(forward()) if output.is_floating_point()]
 
     def run(self, rounds: int, allocator: str) -> list[Result]:
         results = race.timed(self.case, self.steps, self.device, rounds)

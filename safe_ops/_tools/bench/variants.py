@@ -51,6 +51,8 @@ def _inplace_abn(model: nn.Module) -> nn.Module:
             traced.add_submodule(node.target, InPlaceABN(norm.num_features).to(norm.weight.device))
             users[0].replace_all_uses_with(node)
             traced.graph.erase_node(users[0])
+    if not any(isinstance(module, InPlaceABN) for module in traced.modules()):
+        raise ValueError("the model has no BatchNorm2d that a ReLU follows")
     traced.recompile()
     return traced
 

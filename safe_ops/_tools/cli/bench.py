@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.util
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from ..bench import models, ops, race, report
+from ..charts import check_plot
 from . import info
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -27,7 +27,11 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group()
-    what.add_argument("--model", nargs="+", help="torchvision or timm names, or package.module:factory")
+    what.add_argument(
+        "--model",
+        nargs="+",
+        help="torchvision or timm names, or package.module:factory, which may also return inputs and a loss",
+    )
     what.add_argument("--op", nargs="+", choices=ops.PASSES, default=["bn_relu", "bn_add_relu"], help="ops to race")
     parser.add_argument("--suite", choices=ops.SUITES, default="quick", help="the ops' shapes (default: quick)")
     parser.add_argument("--shape", type=_shape, nargs="+", help="input shapes (default for models: 16,3,224,224)")
@@ -52,10 +56,7 @@ def _check(arguments: argparse.Namespace) -> torch.device:
         raise ValueError("--rounds must be at least 2")
     if arguments.inference and not arguments.model:
         raise ValueError("--inference needs --model")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib")
-    if arguments.plot and not arguments.plot.parent.is_dir():
-        raise ValueError(f"there is no folder {arguments.plot.parent}")
+    check_plot(arguments.plot)
     try:
         return torch.empty(0, device=arguments.device).device
     except (RuntimeError, AssertionError) as error:
@@ -81,7 +82,7 @@ def _race_models(arguments: argparse.Namespace, device: torch.device) -> list[ra
     setups = [
         (name, shape, device, getattr(torch, dtype), layout, peers, not arguments.inference)
         for name in arguments.model
-        for shape in arguments.shape or [(16, 3, 224, 224)]
+        for shape in arguments.shape or [None]
         for dtype in arguments.dtype
         for layout in arguments.layout or _LAYOUTS[:1]
     ]

@@ -4,8 +4,6 @@ import argparse
 import dataclasses
 import json
 import os
-import sys
-from typing import TextIO
 
 from ..._explain import explain
 from .. import script
@@ -19,28 +17,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     script.add_arguments(parser)
 
 
-def _reserve_stdout(alone: bool) -> TextIO:
-    """A stream to the real stdout, whatever the script does to sys.stdout. If `alone`, all else goes to stderr."""
-    sys.stdout.flush()
-    stream = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
-    if alone:
-        os.dup2(2, 1)
-    return stream
-
-
 def main(arguments: argparse.Namespace) -> int:
     completed, process = False, os.getpid()
-    with _reserve_stdout(alone=arguments.json) as output, explain(quiet=True) as report:
+    with script.reserve_stdout(alone=arguments.json) as output:
         try:
-            script.run(arguments)
+            with explain(quiet=True) as report:
+                script.run(arguments)
             completed = True
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
             completed = True
         finally:
-            if sys.__stdout__ and not sys.__stdout__.closed:
-                sys.__stdout__.flush()
+            script.flush_stdout()
             if arguments.json:
                 conflicts = [dataclasses.asdict(conflict) for conflict in report]
                 text = json.dumps({"completed": completed, "checked": report.checked, "conflicts": conflicts}, indent=2)

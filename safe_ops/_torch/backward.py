@@ -1,0 +1,48 @@
+"""Hearing of each backward pass, for `explain` and `memory`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from . import never_compile, patches
+
+Surround = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
+
+_stock_run = getattr(*patches.RUN_BACKWARD)
+ENGINE = _stock_run.__code__
+_surrounds: list[Surround] = []
+
+
+def _run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        for surround in list(_surrounds):
+            stack.enter_context(surround(roots))
+        return _stock_run(roots, *args, **kwargs)
+
+
+never_compile(_run, nor_callees=True)
+_shims = patches.Shims({patches.RUN_BACKWARD: _run})
+
+
+@contextlib.contextmanager
+def surrounded(surround: Surround) -> Iterator[None]:
+    """Each backward pass of any thread runs inside `surround(its roots)` meanwhile."""
+    _surrounds.append(surround)
+    try:
+        _shims.hold(surround)
+        yield
+    finally:
+        _surrounds.remove(surround)
+        _shims.drop(surround)
+
+
+def nodes_behind(roots: Sequence[Any]) -> set[Any]:
+    """A root is a tensor or a gradient edge."""
+    pending, found = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in found:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return found
