@@ -11,7 +11,6 @@ from .saved import STATISTICS, Saved, Write
 
 _PATCH = "Or leave the code as it is, and call safe_ops.patch() first."
 GENERAL = "Write that line out of place, or give it a clone() of the tensor."
-STALE = "was overwritten before backward used it. Stock PyTorch raises in backward."
 NO_INFERENCE = (
     "Run the code that made it under torch.no_grad() in place of inference_mode() (in Lightning, "
     "Trainer(inference_mode=False)), or use a clone() of it that is made outside that mode."

@@ -115,7 +115,7 @@ class _Examined:
         if not outdated:
             with origin.traced_at(self._refused_at, None, None):
                 write = Write("an operator", "self", False, origin.Origin())
-            source = Site("a compiled graph", None, None, "", None)
+            source = Site("a compiled graph")
             ledger.add("compiled", None, source, write, _TRACED, advice.out_of_place(write), None)
 
     def _shadow(self, ledger: Ledger, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _torch
 from .._torch import backward
 from .._torch import explain as private
 from . import advice
@@ -28,8 +29,8 @@ _CAUSE = (
 class _Waiting:
     """A gradient that lies in a node's input buffer."""
 
-    def __init__(self, gradient: Tensor, source: Site) -> None:
-        self.gradient, self.source = gradient.detach(), source
+    def __init__(self, gradient: Tensor, sender: Any) -> None:
+        self.gradient, self.sender = gradient.detach(), sender
         self.saved: Saved | None = None  # once another node has been given the same memory
 
 
@@ -56,9 +57,7 @@ class _Pass:
         if index in inputs or storage is None or not private.arrives_unchanged(gradient, following, index):
             inputs[index] = None
             return
-        birth = birth_of_node(node)
-        source = birth.site() if birth else Site(node.name(), None, None, "", None)
-        inputs[index] = _Waiting(gradient, source)
+        inputs[index] = _Waiting(gradient, node)
         sharing = [each for _, each in self._all() if storage_of(each.gradient) is storage]
         for each in sharing if len(sharing) > 1 else ():
             each.saved = each.saved or self._ledger.save(each.gradient)
@@ -73,7 +72,9 @@ class _Pass:
             saved.reported = True
             if private.will_run(reader):
                 write = saved.first_change or _site_of(function)
-                self._ledger.add("gradient", saved.copy, each.source, write, _CAUSE, advice.OWN_GRADIENT, None)
+                birth = birth_of_node(each.sender)
+                source = birth.site() if birth else Site(each.sender.name())
+                self._ledger.add("gradient", saved.copy, source, write, _CAUSE, advice.OWN_GRADIENT, None)
 
 
 def _site_of(function: Any) -> Site:
@@ -89,7 +90,7 @@ def _follow(ledger: Ledger, calls: CallMode, roots: Sequence[Any]) -> Iterator[N
     this_pass = _Pass(ledger)
     with contextlib.ExitStack() as undo:
         # The mode has left the stack to call backward. A checkpoint needs it there to find the same compiled code.
-        if calls not in private.function_modes():
+        if calls not in _torch.function_modes():
             undo.enter_context(calls)
         with ledger.working():
             for node in backward.nodes_behind(roots):

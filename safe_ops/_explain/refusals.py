@@ -16,7 +16,7 @@ from . import advice
 from .history import Written
 from .ledger import Ledger
 from .origin import Origin
-from .report import Kind, Site
+from .report import OUTCOMES, Kind, Site
 from .saved import Write
 
 _SEEN = "_safe_ops_explained_to"  # on an error, the reports that have it already
@@ -208,7 +208,7 @@ def _source_of(tensor: Tensor | None, ledger: Ledger, origin: Origin) -> Site:
     if tensor is not None and (birth := ledger.history.birth_of(tensor)):
         return birth.site()
     name = tensor is not None and origin.name_of(private.unwrapped(tensor))
-    return Site(f"a line that explain did not see{f', as {name}' if name else ''}", None, None, "", None)
+    return Site(f"a line that explain did not see{f', as {name}' if name else ''}")
 
 
 def _latest_write(ledger: Ledger, shape: Sequence[int], version: int) -> Written | None:
@@ -219,7 +219,7 @@ def _latest_write(ledger: Ledger, shape: Sequence[int], version: int) -> Written
 
 
 def _report_written(kind: Kind, written: Written, ledger: Ledger, cause: str) -> None:
-    source = written.birth.site() if written.birth else Site("a line that explain did not see", None, None, "", None)
+    source = written.birth.site() if written.birth else Site("a line that explain did not see")
     tensor = torch.empty(written.shape, dtype=written.dtype, device="meta")
     ledger.add(kind, tensor, source, written.write, cause, advice.out_of_place(written.write), source.line)
 
@@ -228,7 +228,9 @@ def _report_version(found: re.Match[str], ledger: Ledger) -> bool:
     """For a tensor that was saved out of our hooks' sight, as in `torch.func.grad`."""
     written = _latest_write(ledger, [int(size) for size in re.findall(r"\d+", found[1])], int(found[2]))
     if written:
-        _report_written("transform" if written.write.origin.in_transform else "refused", written, ledger, advice.STALE)
+        _report_written(
+            "transform" if written.write.origin.in_transform else "refused", written, ledger, OUTCOMES["version"]
+        )
     return written is not None
 
 

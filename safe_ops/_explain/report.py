@@ -22,7 +22,7 @@ Kind = Literal[
     "refused",
 ]
 
-_OUTCOMES = {
+OUTCOMES = {
     "version": "was overwritten before backward used it. Stock PyTorch raises in backward.",
     "silent": "was overwritten before backward used it. Stock PyTorch does not notice, and uses the new values.",
     "hook": "was overwritten after a backward hook wrapped it. Stock PyTorch raises in forward.",
@@ -42,10 +42,10 @@ class Site:
     """An operator, and the innermost line outside PyTorch that led to it."""
 
     op: str
-    file: str | None
-    line: int | None
-    source: str
-    module: str | None
+    file: str | None = None
+    line: int | None = None
+    source: str = ""
+    module: str | None = None
 
     def describe(self) -> str:
         module = f" in {self.module}" if self.module else ""
@@ -74,7 +74,7 @@ class Conflict:
         what = f"A {'parameter' if self.parameter else 'tensor'}"
         what += f" ({self.dtype}, {list(self.shape)})" if self.dtype else ""
         if not self.cause.startswith(what):
-            self.cause = f"{what} {self.cause or _OUTCOMES[self.kind]}"
+            self.cause = f"{what} {self.cause or OUTCOMES[self.kind]}"
 
     def __str__(self) -> str:
         first, second = _LABELS.get(self.kind, ("Made by", "Refused at"))

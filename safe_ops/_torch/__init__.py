@@ -60,8 +60,11 @@ def is_under_compile() -> bool:
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False))
 
 
+function_modes = torch.overrides._get_current_function_mode_stack
+
+
 def has_function_mode(kind: type) -> bool:
-    return any(type(mode) is kind for mode in torch.overrides._get_current_function_mode_stack())
+    return any(type(mode) is kind for mode in function_modes())
 
 
 @functools.cache

@@ -97,10 +97,6 @@ def is_in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
 def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 

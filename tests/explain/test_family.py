@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support import leaf
 from support.cases import cases, load
+from support.sparing import Reverse
 from torch import nn
 
 import safe_ops
@@ -99,16 +100,6 @@ def chunk_used_after_its_base(rewritten):
     first = first.clone() if rewritten else first
     y.mul_(2)
     first.sin()
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
 
 
 def reversed_then_activated(rewritten):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import (
     DTYPES,
     EXACT_ACTIVATIONS,
-    KINKS,
     LAYOUTS,
     STOCK_ACTIVATIONS,
     assert_near,
@@ -20,6 +19,7 @@ from support import (
     name_of,
     node_names,
 )
+from support.norms import assert_gradients
 from torch.autograd import gradcheck, gradgradcheck
 
 from safe_ops import functional as F
@@ -52,16 +52,8 @@ def check(device, shape, dtype, layout, activation, *, residual, training, train
     if not y.requires_grad:
         return
 
-    # Rounding decides which side of a kink a value next to it falls on, so those take no gradient.
-    for kink in KINKS.get(activation, []):
-        dy[(before - kink).abs() < 16 * torch.finfo(dtype).eps] = 0
     assert y.grad_fn.name().startswith("SafeBatchNorm")
-    gradients = torch.autograd.grad(y, [t for t in inputs if t.requires_grad], dy)
-    references = torch.autograd.grad(expected, [t for t in exact if t.requires_grad], dy.double())
-    for actual, reference in zip(gradients, references, strict=True):
-        # A sum of n terms of size 1 has rounding errors that grow as the square root of n.
-        terms = (x.numel() / shape[1]) ** 0.5 if actual.dim() == 1 else 1
-        assert_near(actual, reference, dtype, scale=float(reference.abs().max()) + 4 * terms)
+    assert_gradients(y, inputs, expected, exact, dy, before, activation, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)

@@ -11,7 +11,6 @@ from support import (
     CONFLICT,
     DTYPES,
     EXACT_ACTIVATIONS,
-    KINKS,
     LAYOUTS,
     STOCK_ACTIVATIONS,
     assert_near,
@@ -26,6 +25,7 @@ from support import (
     native,
     node_names,
 )
+from support.norms import assert_gradients
 from torch.autograd import gradcheck, gradgradcheck
 
 import safe_ops
@@ -70,14 +70,8 @@ def check(device, shape, groups, dtype, layout, activation, residual=False, trai
     if not y.requires_grad:
         return
 
-    for kink in KINKS.get(activation, []):  # rounding decides which side a value next to it falls on
-        dy[(before - kink).abs() < 16 * torch.finfo(dtype).eps] = 0
     assert y.grad_fn.name().startswith("SafeGroupNorm" if groups else "SafeInstanceNorm")
-    gradients = torch.autograd.grad(y, [t for t in inputs if t.requires_grad], dy)
-    references = torch.autograd.grad(expected, [t for t in exact if t.requires_grad], dy.double())
-    for actual, reference in zip(gradients, references, strict=True):
-        terms = (x.numel() / shape[1]) ** 0.5 if actual.dim() == 1 else 1
-        assert_near(actual, reference, dtype, scale=float(reference.abs().max()) + 4 * terms)
+    assert_gradients(y, inputs, expected, exact, dy, before, activation, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)

@@ -115,6 +115,7 @@ def test_changes_nothing_in_the_step():
             adam_step(model, torch.randn(2, 3, 16, 16))
             model(torch.randn(2, 3, 16, 16)).sum().backward()
             counts = calls(), copied()
+        assert counts[0] > 0
         return state_and_gradients(model), torch.get_rng_state(), counts, torch.is_anomaly_enabled()
 
     original = nn.Sequential(UNet(), nn.Dropout())

@@ -65,7 +65,7 @@ class Recorder:
         with contextlib.ExitStack() as undo:
             profile = undo.enter_context(profiling.allocator_profile())
             self._count_older(undo)
-            self._note_roles(search=True)
+            self._note_roles()
             undo.callback(self._note_roles, search=True)
             undo.callback(_stock_set_anomaly, torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
             _set_anomaly(_checks_for_nan())
