@@ -4,7 +4,9 @@
 #include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include <list>
+#include <map>
 
+#include "../saved/holders.h"
 #include "function.h"
 
 namespace safe_ops::autograd {
@@ -32,6 +34,24 @@ struct Family {
   const c10::TensorImpl* head = nullptr;      // the Function's output, of which the other members are parts
   bool is_hook = false;                       // the Function is a full backward hook's, which passes the gradient on
 };
+
+// The families of the splits that no write has followed yet, by their version counter. The barriers' lock guards it.
+auto& splits = *new std::map<std::pair<const void*, const Family*>, std::weak_ptr<Family>>;
+
+const void* counter_of(const Tensor& tensor) {
+  return compat::identity(tensor.unsafeGetTensorImpl()->version_counter());
+}
+
+std::shared_ptr<Family> family_of_split(const void* counter) {
+  const std::shared_ptr<Family> family(new Family{false, nullptr}, [counter](const Family* ended) {
+    const std::unique_ptr<const Family> freed_after_the_lock(ended);
+    const saved::Lock held = saved::lock_barriers();
+    splits.erase({counter, ended});
+  });
+  const saved::Lock held = saved::lock_barriers();
+  splits[{counter, family.get()}] = family;
+  return family;
+}
 
 // A tensor's place in a family. It lies in a slot of the tensor's autograd state that only leaves have a use for, and
 // so goes when the tensor does, and is not handed on by detach().
@@ -184,6 +204,32 @@ void unlock(const Tensor& view) {
   for (const Unlocking& relative : relatives) derive_from_base(relative.view);
 }
 
+std::vector<Tensor> unlock_splits_of(const Tensor& tensor) {
+  std::vector<std::shared_ptr<Family>> families;  // freed after the lock
+  std::vector<saved::WeakTensor> members;
+  const void* counter = counter_of(tensor);
+  saved::Lock held = saved::lock_barriers();
+  for (auto each = splits.lower_bound({counter, nullptr}); each != splits.end() && each->first.first == counter;) {
+    if (const auto& family = families.emplace_back(each->second.lock()))
+      members.insert(members.end(), family->members.begin(), family->members.end());
+    each = splits.erase(each);
+  }
+  // Stock's error also protects what a hook has kept.
+  const saved::Barrier* barrier = members.empty() ? nullptr : saved::Barrier::find(saved::storage_of(tensor));
+  const bool is_held = barrier && saved::has_holders(*barrier);
+  held.unlock();
+  std::vector<Tensor> bases;
+  for (const saved::WeakTensor& alive : members) {
+    const Tensor member(alive.lock());
+    if (is_held || !member.defined() || creation_of(member) != CreationMeta::MULTI_OUTPUT_NODE) continue;
+    // A new history would leave a view's hooks behind. Whether a recorded write to it is allowed is not decided here.
+    if (is_observed(member) || (member.is_same(tensor) && at::GradMode::is_enabled())) continue;
+    derive_from_base(member);
+    if (bases.empty() || !bases.back().is_same(member._base())) bases.push_back(saved::root_of(member));
+  }
+  return bases;
+}
+
 void note_views(const Tensor& parent, c10::ArrayRef<Tensor> views, bool is_split) {
   if (!is_split && !parent.is_view()) return;
   if (!is_ordinary(parent) || parent.is_inference()) return;
@@ -198,7 +244,7 @@ void note_views(const Tensor& parent, c10::ArrayRef<Tensor> views, bool is_split
       for (const Tensor& view : views) impl::get_view_autograd_meta(view)->set_creation_meta(creation);
       return;
     }
-    family = std::make_shared<Family>(Family{false, nullptr});
+    family = family_of_split(counter_of(parent));
   } else if (creation != CreationMeta::DEFAULT || is_split) {
     return;
   }

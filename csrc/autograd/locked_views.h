@@ -22,6 +22,10 @@ Locked lock_on(const at::Tensor& tensor);
 // Lifts the ban from a locked view, and from its relatives, which stock would refuse to use after the write.
 void unlock(const at::Tensor& view);
 
+// Call before any write to a tensor. The outputs of splits of its memory then stay usable, as slices of it do.
+// It returns the bases of those that it has unlocked.
+std::vector<at::Tensor> unlock_splits_of(const at::Tensor& tensor);
+
 // Call when an operator has made `views` of `parent`, so that unlock() can find the relatives.
 void note_views(const at::Tensor& parent, c10::ArrayRef<at::Tensor> views, bool is_split);
 

@@ -3,6 +3,7 @@
 #include "../launch/devices.h"
 #include "../saved/holders.h"
 #include "../saved/scope.h"
+#include "../saved/watch.h"
 #include "locked_views.h"
 
 namespace safe_ops::autograd {
@@ -29,19 +30,24 @@ Overwrite::Overwrite(const Tensor& target, bool recording, bool by_our_op) {
     TORCH_CHECK(separated || !lifts_ban, "a view that PyTorch forbids writing to is being modified inplace. ",
                 saved::kHeldByHook);
   }
-  if (lifts_ban) {
-    if (lock != Locked::Formerly) unlock(target);
+  if (lifts_ban && lock != Locked::Formerly) unlock(target);
+  if (!is_ordinary(target) || target.is_inference()) return;
+  unlocked_ = unlock_splits_of(target);
+  if (lifts_ban) unlocked_.push_back(target);
+  if (!unlocked_.empty()) {
     claim_ = saved::Claim::on(target);
     claim_->mark_refused();
   }
+  version_ = target._version();
   // The kernels for Apple's GPUs take no mutable pointer to what they write.
-  if (target.is_mps() && is_ordinary(target)) saved::storage_of(target)->mutable_data();
+  if (target.is_mps()) saved::storage_of(target)->mutable_data();
 }
 
 void Overwrite::recorded(const Tensor& target) {
-  if (!claim_) return;
-  if (const auto& writer = saved::root_of(target).grad_fn()) {
-    writer->add_pre_hook(std::make_unique<ClaimKeeper>(std::move(claim_)));
+  if (version_ && is_ordinary(target)) saved::note_no_write(saved::storage_of(target), *version_, target._version());
+  for (const Tensor& tensor : std::exchange(unlocked_, {})) {
+    if (const auto& history = saved::root_of(tensor).grad_fn())
+      history->add_pre_hook(std::make_unique<ClaimKeeper>(claim_));
   }
 }
 

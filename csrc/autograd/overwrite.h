@@ -11,11 +11,14 @@ class Overwrite {
   // Our own ops may write to a custom Function's view outside any scope too.
   Overwrite(const at::Tensor& target, bool recording, bool by_our_op);
 
-  // Call once the write is in the history of `target`.
+  // Call once the write is in the history of `target`. If it has taken no mutable pointer, as with an empty index, the
+  // version that it has added is passed over.
   void recorded(const at::Tensor& target);
 
  private:
   std::shared_ptr<saved::Claim> claim_;
+  std::vector<at::Tensor> unlocked_;  // the claim lasts as long as their history
+  std::optional<uint32_t> version_;   // before the write
 };
 
 }  // namespace safe_ops::autograd

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "../launch/devices.h"
+#include "../saved/geometry.h"
 #include "../saved/scope.h"
 #include "journal.h"
 
@@ -22,30 +23,50 @@ bool may_be_saved(const Tensor& target, int64_t borrowed) {
   const int views = target.is_view() ? 1 : 0;
   return compat::native_references(target.unsafeGetTensorImpl()) > borrowed ||
          (views && compat::native_references(root_of(target).unsafeGetTensorImpl()) > views) ||
-         compat::native_references(saved::storage_of(target)) > 1 + views + saved::watches_on(target);
+         saved::owners_of(saved::storage_of(target)) > 1 + views;
 }
 
-// The saved tensors of the running backward pass that fail their version check, by storage and expected version.
+// The saved tensors of the running backward pass, by storage, each as a node and an index.
+struct Savers {
+  using Index = std::multimap<std::pair<const c10::StorageImpl*, uint64_t>, std::pair<Node*, size_t>>;
+  Index stale;    // those that fail their version check, by the version that they expect
+  Index current;  // the others, by their node's sequence number
+};
+
 // Listing them takes Python and a walk over the graph, so it is done once a pass.
-std::vector<std::pair<Node*, size_t>> stale_savers(const c10::StorageImpl* storage, uint32_t version) {
+const Savers& savers() {
   thread_local int task = -1;
-  thread_local std::map<std::pair<const c10::StorageImpl*, uint32_t>, std::vector<std::pair<Node*, size_t>>> stale;
+  thread_local Savers found;
   if (task != torch::autograd::get_current_graph_task_id()) {
-    stale.clear();
+    found = {};
     for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
       const auto variables = saved::host.saved_variables_of(*node);
       for (size_t i = 0; i < variables.size(); ++i) {
         const Tensor& data = compat::saved_data(*variables[i]);
         const uint32_t expected = compat::saved_version(*variables[i]);
-        if (data.defined() && is_ordinary(data) && data._version() != expected) {
-          stale[{saved::storage_of(data), expected}].emplace_back(node, i);
-        }
+        if (!data.defined() || !is_ordinary(data)) continue;
+        const bool is_stale = data._version() != expected;
+        (is_stale ? found.stale : found.current)
+            .insert({{saved::storage_of(data), is_stale ? expected : node->sequence_nr()}, {node, i}});
       }
     }
     task = torch::autograd::get_current_graph_task_id();
   }
-  const auto found = stale.find({storage, version});
-  return found == stale.end() ? std::vector<std::pair<Node*, size_t>>() : found->second;
+  return found;
+}
+
+std::vector<SavedVariable*> saved_between(const Savers::Index& index, const c10::StorageImpl* storage, uint64_t begin,
+                                          uint64_t end) {
+  std::vector<SavedVariable*> found;
+  for (auto each = index.lower_bound({storage, begin}); each != index.end() && each->first < std::pair(storage, end);
+       ++each) {
+    const auto [node, place] = each->second;
+    const auto variables = saved::host.saved_variables_of(*node);
+    if (place >= variables.size()) continue;
+    const Tensor& data = compat::saved_data(*variables[place]);
+    if (data.defined() && saved::storage_of(data) == storage) found.push_back(variables[place]);
+  }
+  return found;
 }
 
 }  // namespace
@@ -93,7 +114,8 @@ class Spared {
 
   const c10::StorageImpl* storage() const { return &barrier_->storage(); }
 
-  std::mutex mutex;  // for the members above, and for the journals
+  uint64_t latest_write = 0;  // the sequence number of its node
+  std::mutex mutex;           // for the members above, and for the journals
 
  private:
   saved::Barrier* barrier_ = nullptr;
@@ -107,7 +129,10 @@ class Spared {
 class SparingHook final : public torch::autograd::FunctionPreHook {
  public:
   explicit SparingHook(const Tensor& target)
-      : spared_(Spared::open(target)), root_(root_of(target).getIntrusivePtr()), version_(target._version()) {
+      : spared_(Spared::open(target)),
+        root_(root_of(target).getIntrusivePtr()),
+        counter_(target.unsafeGetTensorImpl()->version_counter()),
+        version_(target._version()) {
     const std::lock_guard<std::mutex> lock(spared_->mutex);
     journal_ = spared_->journal_for(target);
     entry_ = journal_->open_entry(target);
@@ -117,13 +142,19 @@ class SparingHook final : public torch::autograd::FunctionPreHook {
     const std::lock_guard<std::mutex> lock(spared_->mutex);
     journal_->close_entry(target);
     writer_ = writer;
+    previous_write_ = std::exchange(spared_->latest_write, writer->sequence_nr());
   }
 
   variable_list operator()(const variable_list& gradients) override {
     if (!journal_ || !torch::autograd::get_current_graph_task_nodes_in_graph()) return gradients;
-    for (const auto& [node, index] : stale_savers(spared_->storage(), version_)) {
-      const auto variables = saved::host.saved_variables_of(*node);
-      if (index < variables.size()) spare(*variables[index]);
+    const auto stale = saved_between(savers().stale, spared_->storage(), version_, version_ + uint64_t(1));
+    for (SavedVariable* saver : stale) spare(*saver);
+    // An alias with a version counter of its own, as `.data` gives, has been overwritten just as much.
+    for (SavedVariable* saver :
+         saved_between(savers().current, spared_->storage(), previous_write_, writer_->sequence_nr())) {
+      TORCH_CHECK(spare_alias(*saver) || stale.empty(),
+                  "one of the variables needed for gradient computation has been modified by an inplace operation, and "
+                  "safe_ops could not keep the values of an alias of it. Run the forward pass under safe_ops.guard().");
     }
     if (!torch::autograd::get_current_graph_task_keep_graph()) journal_.reset();
     return gradients;
@@ -132,15 +163,30 @@ class SparingHook final : public torch::autograd::FunctionPreHook {
  private:
   void spare(SavedVariable& saver) const {
     Tensor& data = compat::saved_data(saver);
-    if (!data.defined() || saved::storage_of(data) != spared_->storage()) return;
     if (data.requires_grad() && root_of(data).unsafeGetTensorImpl() != root_._unsafe_get_target()) return;
     const at::DisableRecordFunctionGuard unobserved;
     std::unique_lock<std::mutex> lock(spared_->mutex);
     const at::TensorGeometry geometry = spared_->geometry_at(version_, data);
     const Tensor values = journal_->restore(entry_, geometry, data);
     lock.unlock();
-    if (!values.defined()) return;
-    const torch::autograd::Edge history = history_before(data, geometry);
+    if (values.defined()) replace(saver, values, history_before(data, geometry));
+  }
+
+  bool spare_alias(SavedVariable& saver) const {
+    Tensor& data = compat::saved_data(saver);
+    if (compat::same_counter(counter_, data.unsafeGetTensorImpl()->version_counter())) return true;
+    const at::DisableRecordFunctionGuard unobserved;
+    const Tensor live = saved::Geometry::of(data).in(data.storage(), counter_);
+    std::unique_lock<std::mutex> lock(spared_->mutex);
+    const Tensor values = journal_->restore(entry_, at::TensorGeometry(data), live);
+    lock.unlock();
+    if (!values.defined()) return false;
+    replace(saver, values, torch::autograd::impl::gradient_edge(data));
+    return true;
+  }
+
+  static void replace(SavedVariable& saver, const Tensor& values, const torch::autograd::Edge& history) {
+    Tensor& data = compat::saved_data(saver);
     data = history.is_valid() ? torch::autograd::make_variable(values, history) : saved::alias_of(values);
     compat::saved_version(saver) = data._version();
   }
@@ -165,7 +211,9 @@ class SparingHook final : public torch::autograd::FunctionPreHook {
 
   std::shared_ptr<Spared> spared_;
   saved::WeakTensor root_;
+  c10::VariableVersion counter_;
   uint32_t version_;
+  uint64_t previous_write_ = 0;
   std::shared_ptr<Journal> journal_;
   size_t entry_ = 0;
   const Node* writer_ = nullptr;  // which owns this hook, and whose edge 0 is the tensor's earlier history

@@ -71,9 +71,15 @@ int64_t native_references(Impl* impl) {
 }
 
 // A VariableVersion is one pointer, which it does not show.
+inline const void* identity(const c10::VariableVersion& counter) {
+  const void* pointer;
+  static_assert(sizeof counter == sizeof pointer);
+  std::memcpy(&pointer, &counter, sizeof pointer);
+  return pointer;
+}
+
 inline bool same_counter(const c10::VariableVersion& a, const c10::VariableVersion& b) {
-  static_assert(sizeof a == sizeof(void*));
-  return std::memcmp(&a, &b, sizeof a) == 0;
+  return identity(a) == identity(b);
 }
 
 // SavedVariable has no accessor for the version it expects, and its register_hooks() would record the history

@@ -24,6 +24,7 @@ class TaggingKernel final : public c10::OperatorKernel {
       : rule_(*ruled.rule), later_(c10::DispatchKeySet::FULL_AFTER, key_for(ruled.op)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    if (c10::InferenceMode::is_enabled() && activate_in_inference(op, *stack)) return;
     const auto stock = [&] {
       if (!compat::Callback::kAlwaysCalls) announce_writes(op, *stack);
       op.redispatchBoxed(keys & later_, stack);

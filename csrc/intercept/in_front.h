@@ -29,9 +29,14 @@ inline c10::DispatchKeySet to_backend(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 }
 
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() && argument.alias_info()->isWrite();
+}
+
 // What the files of this folder share.
 void around_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 void announce_writes(const c10::OperatorHandle& op, const torch::jit::Stack& stack);
+bool activate_in_inference(const c10::OperatorHandle& op, torch::jit::Stack& stack);  // false leaves the call to stock
 void observe_readers(torch::Library& below);
 void observe_writers(torch::Library& below);
 void observe_views();

@@ -1,4 +1,7 @@
 // Sends stock's activations, adds and norms to our ops while the current scope asks for that.
+//
+// An op that may round otherwise than stock's is routed in every grad mode, so that a pass with gradients has the bits
+// of one without.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/batch_norm_ops.h>
@@ -21,11 +24,6 @@ using c10::Scalar;
 using saved::routing;
 using namespace ops;
 
-bool routes_activation(const Tensor& self) {
-  const saved::Scope* scope = saved::current_scope();
-  return scope && scope->route && (scope->converted || autograd::records(self));
-}
-
 // A converted model may begin with an in-place activation, whose input an op outside the scope has saved.
 Write write_to(const Tensor& self) {
   if (!saved::scope_has(&saved::Scope::converted) || !is_ordinary(self)) return Write::InPlace;
@@ -35,7 +33,7 @@ Write write_to(const Tensor& self) {
 
 template <Act kind, class... Arguments>
 Tensor activation(DispatchKeySet keys, const Tensor& self, Arguments... arguments) {
-  if (const auto act = routes_activation(self) ? from_stock<kind>(arguments...) : std::nullopt) {
+  if (const auto act = routing() ? from_stock<kind>(arguments...) : std::nullopt) {
     Tensor result = activate(self, *act, Write::None);
     if (result.defined()) return result;
   }
@@ -45,7 +43,7 @@ Tensor activation(DispatchKeySet keys, const Tensor& self, Arguments... argument
 
 template <Act kind, class... Arguments>
 Tensor& activation_(DispatchKeySet keys, Tensor& self, Arguments... arguments) {
-  if (const auto act = routes_activation(self) ? from_stock<kind>(arguments...) : std::nullopt) {
+  if (const auto act = routing() ? from_stock<kind>(arguments...) : std::nullopt) {
     if (activate(self, *act, write_to(self)).defined()) return self;
   }
   static const auto op = stock_operator(kind, /*in_place=*/true).typed<Tensor&(Tensor&, Arguments...)>();
@@ -63,8 +61,9 @@ void route_activation([[maybe_unused]] torch::Library& m, const std::string& nam
   }
 }
 
+// A plain sum has stock's bits, and so needs routing only when it is recorded.
 bool routes_add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
-  return !alpha.isComplex() && !alpha.isBoolean() && operands_match(self, other);
+  return !alpha.isSymbolic() && alpha.equal(1) && operands_match(self, other);
 }
 
 // Stock's add keeps nothing, so ours is of use only to extend the stages of one of ours.
@@ -87,12 +86,12 @@ Tensor& routed_add_(DispatchKeySet keys, Tensor& self, const Tensor& other, cons
   return self;
 }
 
-// The norms are routed in front of autograd, and again below it for inference mode, which skips that kernel.
+// Norms and activations are routed in front of autograd, and again below it for inference mode, which skips that
+// kernel.
 enum class Place { InFront, Below };
 
-bool routes_norm(Place place) {
-  if (place == Place::InFront) return routing();
-  return c10::InferenceMode::is_enabled() && saved::scope_has(&saved::Scope::converted);
+bool routes_at(Place place) {
+  return (place == Place::InFront || c10::InferenceMode::is_enabled()) && routing();
 }
 
 DispatchKeySet onward(Place place, DispatchKeySet keys) {
@@ -104,7 +103,7 @@ Tensor routed_batch_norm(DispatchKeySet keys, const Tensor& input, Optional weig
                          Optional running_mean, Optional running_var, bool training, double momentum, double eps,
                          bool cudnn) {
   std::optional<Tensor> mean = running_mean, variance = running_var;
-  if (routes_norm(place)) {
+  if (routes_at(place)) {
     Tensor result = batch_norm(
         input, {given(mean), given(variance), given(weight), given(bias), training, momentum, eps}, Write::None);
     if (result.defined()) return result;
@@ -121,7 +120,7 @@ Tensor routed_batch_norm(DispatchKeySet keys, const Tensor& input, Optional weig
 template <Place place>
 Tensor routed_instance_norm(DispatchKeySet keys, const Tensor& input, Optional weight, Optional bias, Optional mean,
                             Optional variance, bool training, double momentum, double eps, bool cudnn) {
-  if (routes_norm(place)) {
+  if (routes_at(place)) {
     Tensor result =
         instance_norm(input, {given(mean), given(variance), given(weight), given(bias), training, momentum, eps});
     if (result.defined()) return result;
@@ -133,7 +132,7 @@ Tensor routed_instance_norm(DispatchKeySet keys, const Tensor& input, Optional w
 template <Place place>
 Tensor routed_group_norm(DispatchKeySet keys, const Tensor& input, int64_t groups, Optional weight, Optional bias,
                          double eps, bool cudnn) {
-  if (routes_norm(place)) {
+  if (routes_at(place)) {
     Tensor result = group_norm(input, groups, {{}, {}, given(weight), given(bias), /*training=*/true, 0, eps});
     if (result.defined()) return result;
   }
@@ -147,10 +146,52 @@ void route_norms(torch::Library& m) {
   m.impl("group_norm", &routed_group_norm<place>);
 }
 
+template <Act kind, class... Arguments, size_t... each>
+std::optional<Activation> from_stack(c10::ArrayRef<c10::IValue> values, Types<Arguments...>,
+                                     std::index_sequence<each...>) {
+  return from_stock<kind>(values[1 + each].to<std::decay_t<Arguments>>()...);
+}
+
+template <Act kind, class... Arguments>
+std::optional<Activation> from_stack(c10::ArrayRef<c10::IValue> values, Types<Arguments...> types) {
+  return from_stack<kind>(values, types, std::index_sequence_for<Arguments...>());
+}
+
+void activation_below(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  if (!activate_in_inference(op, *stack)) op.redispatchBoxed(to_backend(keys), stack);
+}
+
 }  // namespace
 
+bool activate_in_inference(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  if (!routes_at(Place::Below)) return false;
+  const auto values = torch::jit::last(stack, op.schema().arguments().size());
+  const bool in_place = op.schema().is_mutable();
+  const std::string& called = op.operator_name().name;
+  std::optional<Activation> act;
+#define SAFE_OPS_ROW(kind, name, count, ...)                                            \
+  if (is_smooth(Act::kind) && called == (in_place ? "aten::" name "_" : "aten::" name)) \
+    act = from_stack<Act::kind>(values, stock_arguments<Act::kind>(std::make_index_sequence<count>()));
+  SAFE_OPS_ACTIVATIONS(SAFE_OPS_ROW)
+#undef SAFE_OPS_ROW
+  if (!act) return false;
+  Tensor result = activate(values[0].toTensor(), *act, in_place ? Write::InPlace : Write::None);
+  if (!result.defined()) return false;
+  torch::jit::drop(stack, values.size());
+  stack.emplace_back(std::move(result));
+  return true;
+}
+
 void route_stock_ops() {
-  route_norms<Place::Below>(below_autograd());
+  torch::Library& below = below_autograd();
+  route_norms<Place::Below>(below);
+  // Below autograd, the in-place activations have the kernels for their rules.
+  observe_cheap_ops(/*products=*/false);
+#define SAFE_OPS_ROW(kind, name, ...)                              \
+  if (is_smooth(Act::kind) && operator_of(Act::kind) == Act::kind) \
+    below.impl(name, torch::CppFunction::makeFromBoxedFunction<&activation_below>());
+  SAFE_OPS_ACTIVATIONS(SAFE_OPS_ROW)
+#undef SAFE_OPS_ROW
   register_in_front([](torch::Library& m) {
 #define SAFE_OPS_ROW(kind, name, count, ...) \
   route_activation<Act::kind>(m, name, stock_arguments<Act::kind>(std::make_index_sequence<count>()));

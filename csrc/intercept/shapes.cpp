@@ -1,10 +1,12 @@
 // Operators for which a version bump and a write do not go together, as the barrier and sparing assume that they do.
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_has_compatible_shallow_copy_type_ops.h>
 #include <ATen/ops/_unsafe_view_ops.h>
 
 #include "../autograd/locked_views.h"
 #include "../autograd/sparing.h"
 #include "../launch/devices.h"
+#include "../saved/rebinding.h"
 #include "../saved/scope.h"
 #include "../saved/watch.h"
 #include "in_front.h"
@@ -19,21 +21,17 @@ const Tensor& first_argument(const c10::OperatorHandle& op, const torch::jit::St
   return (stack.end() - op.schema().arguments().size())->toTensor();
 }
 
-// An operator that bumps the version but may take no mutable pointer: it changes the shape, or its index is empty.
-template <bool reshapes>
-void may_write_nothing(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+// An operator that bumps the version, but only changes the shape.
+void reshape(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   const Tensor self = first_argument(op, *stack);
   if (!is_ordinary(self) || self.is_inference()) return op.redispatchBoxed(to_stock(keys), stack);
   const uint32_t before = self._version();
-  if (reshapes) {
-    autograd::Sparing::before_reshape(self);
-    const autograd::Locked lock = at::GradMode::is_enabled() ? autograd::lock_on(self) : autograd::Locked::No;
-    const bool is_locked = lock == autograd::Locked::ByFunction || lock == autograd::Locked::BySplit;
-    if (is_locked && self.requires_grad() && saved::scope_has(&saved::Scope::unlock)) autograd::unlock(self);
-    op.redispatchBoxed(to_stock(keys), stack);
-  } else {
-    around_write(op, keys, stack);
-  }
+  autograd::Sparing::before_reshape(self);
+  const autograd::Locked lock = at::GradMode::is_enabled() ? autograd::lock_on(self) : autograd::Locked::No;
+  const bool is_locked = lock == autograd::Locked::ByFunction || lock == autograd::Locked::BySplit;
+  if (is_locked && self.requires_grad() && saved::scope_has(&saved::Scope::unlock)) autograd::unlock(self);
+  autograd::unlock_splits_of(self);
+  op.redispatchBoxed(to_stock(keys), stack);
   saved::note_no_write(saved::storage_of(self), before, self._version());
 }
 
@@ -55,6 +53,13 @@ Tensor shared_counter_view(DispatchKeySet keys, const Tensor& self, c10::SymIntA
   return alias;
 }
 
+// `.data =` is no operator, but it asks this one first.
+bool before_rebinding(DispatchKeySet keys, const Tensor& self, const Tensor& from) {
+  const bool goes_ahead = at::_ops::_has_compatible_shallow_copy_type::redispatch(to_stock(keys), self, from);
+  if (goes_ahead) saved::before_rebinding(self, from);
+  return goes_ahead;
+}
+
 }  // namespace
 
 void observe_shape_changes() {
@@ -69,13 +74,15 @@ void observe_shape_changes() {
     return register_in_front([](torch::Library& m) {
       for (const char* name :
            {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
-        m.impl(name, torch::CppFunction::makeFromBoxedFunction<&may_write_nothing<true>>());
+        m.impl(name, torch::CppFunction::makeFromBoxedFunction<&reshape>());
       }
+      // Their index may be empty. Under patch() and convert, every other write is treated alike.
       for (const char* name : {"index_add_", "index_copy_", "index_put_", "scatter_.src", "scatter_.value",
                                "scatter_add_", "scatter_reduce_.two"}) {
-        m.impl(name, torch::CppFunction::makeFromBoxedFunction<&may_write_nothing<false>>());
+        m.impl(name, torch::CppFunction::makeFromBoxedFunction<&around_write>());
       }
       m.impl("_unsafe_view", &shared_counter_view);
+      m.impl("_has_compatible_shallow_copy_type", &before_rebinding);
     });
   }();
 }

@@ -17,10 +17,6 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-bool is_written(const c10::Argument& argument) {
-  return argument.alias_info() && argument.alias_info()->isWrite();
-}
-
 // On a GPU, the foreach operators and the fused optimizers write through constant pointers. Before torch 2.13, every
 // writer is announced: see saved::announce_write.
 bool needs_announcing(const c10::OperatorHandle& op) {

@@ -1,4 +1,4 @@
-// Puts an Overwrite round every in-place operator that has no other kernel of ours in front of it.
+// Puts an Overwrite round every operator that writes, and has no other kernel of ours in front of it.
 #include "../autograd/overwrite.h"
 #include "in_front.h"
 #include "intercept.h"
@@ -6,14 +6,35 @@
 namespace safe_ops::intercept {
 namespace {
 
-bool writes_first_argument(const c10::OperatorHandle& op) {
-  const auto& arguments = op.schema().arguments();
-  const std::string& name = op.operator_name().name;
-  // A composite operator comes by way of its parts. The others that are left out change no values.
-  return name.rfind("aten::", 0) == 0 && name.back() == '_' && !arguments.empty() &&
-         arguments[0].type()->kind() == c10::TypeKind::TensorType && arguments[0].alias_info() &&
-         arguments[0].alias_info()->isWrite() && op.hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
+// A composite operator comes by way of its parts. The others that are left out change no values.
+bool writes(const c10::OperatorHandle& op) {
+  return op.operator_name().getNamespace() == "aten" && op.schema().is_mutable() &&
+         op.hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) && !op.hasTag(at::Tag::inplace_view);
+}
+
+bool is_in_place(const c10::OperatorHandle& op) {
+  const c10::Argument& first = op.schema().arguments().front();
+  return op.operator_name().name.back() == '_' && first.type()->kind() == c10::TypeKind::TensorType &&
+         is_written(first);
+}
+
+// For `out=` and the foreach operators, which may not write to a locked view.
+void around_other_writes(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto& arguments = op.schema().arguments();
+  const auto values = torch::jit::last(*stack, arguments.size());
+  c10::SmallVector<std::pair<at::Tensor, autograd::Overwrite>, 1> writes;
+  const auto begin = [&](const c10::IValue& value) {
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    writes.emplace_back(value.toTensor(),
+                        autograd::Overwrite(value.toTensor(), /*recording=*/false, /*by_our_op=*/false));
+  };
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!is_written(arguments[i])) continue;
+    for (const c10::IValue& each : values[i].isList() ? values[i].toListRef() : values.slice(i, 1)) begin(each);
+  }
+  op.redispatchBoxed(to_stock(keys), stack);
+  for (auto& [target, write] : writes) write.recorded(target);
 }
 
 }  // namespace
@@ -35,17 +56,20 @@ void observe_writes() {
     observe_shape_changes();
     route_stock_ops();
     observe_views();
-    std::vector<std::string> names;
+    std::vector<c10::OperatorHandle> found;
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
       const auto op = c10::Dispatcher::singleton().findSchema(name);
-      if (op && writes_first_argument(*op) && !op->hasKernelForDispatchKey(c10::DispatchKey::AutogradCPU) &&
+      if (op && writes(*op) && !op->hasKernelForDispatchKey(c10::DispatchKey::AutogradCPU) &&
           !op->hasKernelForDispatchKey(c10::DispatchKey::AutogradCUDA)) {
-        names.push_back(c10::toString(name));
+        found.push_back(*op);
       }
     }
     return register_in_front([&](torch::Library& m) {
-      for (const std::string& name : names)
-        m.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&around_write>());
+      for (const c10::OperatorHandle& op : found) {
+        m.impl(c10::toString(op.operator_name()).c_str(),
+               is_in_place(op) ? torch::CppFunction::makeFromBoxedFunction<&around_write>()
+                               : torch::CppFunction::makeFromBoxedFunction<&around_other_writes>());
+      }
     });
   }();
 }

@@ -1,6 +1,7 @@
 #include "devices.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <array>
 #include <atomic>
@@ -40,6 +41,8 @@ const Backend* prepared_backend(c10::Device device) {
   return slot->backend;
 }
 
+thread_local const AsIfIntercepted* as_if = nullptr;
+
 }  // namespace
 
 const Backend* backend_for(c10::Device device) {
@@ -71,7 +74,21 @@ bool has_ordinary_storage(const Tensor& tensor) {
 }
 
 bool is_intercepted() {
-  return (c10::impl::tls_local_dispatch_key_set().included_ | c10::default_included_set) != c10::default_included_set;
+  DispatchKeySet harmless = c10::default_included_set;
+  if (as_if) {
+    if (as_if->intercepted_) return true;
+    if (c10::impl::TorchDispatchModeTLS::stack_len() <= as_if->modes_) harmless = harmless | c10::python_ks;
+  }
+  return (c10::impl::tls_local_dispatch_key_set().included_ | harmless) != harmless;
+}
+
+AsIfIntercepted::AsIfIntercepted(bool intercepted)
+    : outer_(std::exchange(as_if, this)),
+      intercepted_(intercepted),
+      modes_(c10::impl::TorchDispatchModeTLS::stack_len()) {}
+
+AsIfIntercepted::~AsIfIntercepted() {
+  as_if = outer_;
 }
 
 bool has_kernel(const Tensor& tensor) {

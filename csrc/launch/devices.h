@@ -29,6 +29,22 @@ bool has_ordinary_storage(const Tensor& tensor);
 // Whether something traces, transforms or intercepts this thread's operators.
 bool is_intercepted();
 
+// While one lives, the dispatch modes that were already active count for nothing in is_intercepted(), and `intercepted`
+// stands for them. A checkpoint's replay needs that, to choose the ops that its forward pass chose.
+class AsIfIntercepted {
+ public:
+  explicit AsIfIntercepted(bool intercepted);
+  AsIfIntercepted(const AsIfIntercepted&) = delete;
+  AsIfIntercepted& operator=(const AsIfIntercepted&) = delete;
+  ~AsIfIntercepted();
+
+ private:
+  friend bool is_intercepted();
+  const AsIfIntercepted* outer_;
+  bool intercepted_;
+  int64_t modes_;
+};
+
 // An ordinary floating-point tensor with a back end and no forward gradient, while operators are not intercepted.
 bool has_kernel(const Tensor& tensor);
 

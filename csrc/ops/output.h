@@ -67,7 +67,8 @@ class Output {
 
   // Call it before the kernel, if that overwrites the input.
   recompute::Ingredient input_as_ingredient(const autograd::Kept& kept = {}) const {
-    return in_place_ ? recompute::Ingredient::overwritten(input_) : recompute::Ingredient::of(input_, kept.stored());
+    return in_place_ ? recompute::Ingredient::overwritten(input_)
+                     : recompute::Ingredient::of(input_, /*borrowed=*/0, kept.stored());
   }
 
  private:
@@ -78,7 +79,7 @@ class Output {
 };
 
 inline recompute::Stages stages_of(const Layout& layout, const Tensor& operand) {
-  return recompute::Stages::reading(layout, operand, recompute::Ingredient::of(operand));
+  return recompute::Stages::reading(layout, operand, recompute::Ingredient::of(operand, /*borrowed=*/1));
 }
 
 }  // namespace safe_ops::ops

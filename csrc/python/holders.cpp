@@ -27,10 +27,8 @@ std::tuple<int64_t, int64_t, uint32_t> references(py::handle object) {
   if (!tensor) return {Py_REFCNT(object.ptr()), 0, 0};
   // A tensor holds its Python object for as long as C++ holds the tensor.
   const bool held_natively = compat::native_references(tensor->unsafeGetTensorImpl()) > 0;
-  return {
-      Py_REFCNT(object.ptr()) - held_natively,
-      compat::native_references(saved::storage_of(*tensor)) - saved::watches_on(*tensor) - saved::holders_on(*tensor),
-      tensor->_version()};
+  return {Py_REFCNT(object.ptr()) - held_natively,
+          saved::owners_of(saved::storage_of(*tensor)) - saved::holders_on(*tensor), tensor->_version()};
 }
 
 void hold(const Tensor& tensor, bool detached) {

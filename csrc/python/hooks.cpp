@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../intercept/intercept.h"
+#include "../launch/devices.h"
 #include "../recompute/offers.h"
 #include "../recompute/slot.h"
 #include "../saved/claim.h"
@@ -196,6 +197,11 @@ void bind_hooks(py::module_& module) {
   module.def("make_hooks", &make_hooks);
   module.def("is_routing", &saved::routing);
   module.def("make_delegate", &make_delegate);
+  module.def("is_intercepted", &is_intercepted);
+  module.def("as_if_intercepted", [](bool intercepted, py::handle function, py::handle argument) {
+    const AsIfIntercepted as_if(intercepted);
+    return function(argument);
+  });
   module.def("saved_tensors", torch::wrap_pybind_function(&saved_tensors));
   module.def("settings_of", [](py::handle hook) {
     const Guard* guard = guard_of(hook.ptr(), pack);

@@ -64,7 +64,7 @@ std::shared_ptr<Tag> offer(const Tensor& tensor, std::shared_ptr<Recipe> recipe,
   auto tag = Tag::attach(tensor, std::move(recipe), due_bumps);
   if (!tag) return nullptr;
   remember(tag);
-  if (tag->recipe) pin(tag, Plan(*tag, /*is_saved=*/false).worth_pinning());
+  if (tag->recipe) pin(tag, Plan(*tag).worth_pinning());
   release_spent_pins();
   return tag;
 }

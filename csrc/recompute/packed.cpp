@@ -137,7 +137,7 @@ Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window) 
 
 std::shared_ptr<Recipe> pick_by_indices(const Tensor& input, const Tensor& indices, int64_t dims) {
   auto recipe = std::make_shared<Picked>(dims);
-  recipe->ingredients = {Ingredient::of(input), Ingredient::of(indices)};
+  recipe->ingredients = {Ingredient::of(input, /*borrowed=*/0), Ingredient::of(indices, /*borrowed=*/0)};
   recipe->work.moved = double(input.nbytes() + indices.nbytes() + indices.numel() * input.element_size());
   return recipe;
 }

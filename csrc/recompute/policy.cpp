@@ -2,8 +2,6 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "../compat/autograd.h"
-#include "../saved/direct.h"
 #include "../saved/watch.h"
 #include "rebuilt.h"
 
@@ -50,15 +48,11 @@ Tensor tensor_of(const Ingredient& ingredient, const c10::Storage& memory) {
 
 }  // namespace
 
-Plan::Plan(Tag& tag, bool is_saved) : root_(tag), verdict_(judge(is_saved)) {}
+Plan::Plan(Tag& tag) : root_(tag), verdict_(judge()) {}
 
-Event Plan::judge(bool is_saved) {
+Event Plan::judge() {
   if (!root_.recipe) return root_.lacks_reliable_ingredient ? Event::Unreliable : Event::NoRecipe;
   if (!add_step(root_)) return hit_limit_ ? Event::TooCostly : Event::Gone;
-  for (Fresh& fresh : fresh_) {
-    fresh.needs_copy = is_saved && may_be_exported(fresh);
-    if (fresh.needs_copy && !is_negligible(fresh.memory.nbytes(), root_.bytes())) return Event::Unreliable;
-  }
   const int64_t freed = root_.bytes() - totals_.fresh_bytes;
   if (freed > 0) return is_affordable(freed) ? Event::Used : Event::TooCostly;
   // DenseNet's first `cat` gains nothing, and each later one gains all that the earlier ones have kept.
@@ -84,19 +78,7 @@ int64_t Plan::other_owners(const c10::Storage& memory) const {
   for (const Step& step : steps_) {
     for (const Source& source : step.sources) ours += is_same(source.memory, memory);
   }
-  c10::StorageImpl* storage = memory.unsafeGetStorageImpl();
-  return compat::native_references(storage) - saved::watches_on(storage) - ours;
-}
-
-// DLPack leaves no mark on a storage, but it holds the tensor that it was given, or a detached alias of it.
-bool Plan::may_be_exported(const Fresh& fresh) const {
-  const Ingredient& ingredient = *fresh.ingredient;
-  if (ingredient.origin != Ingredient::Origin::Outside) return false;
-  const Tensor root(ingredient.root.lock());
-  const int64_t views = ingredient.is_view ? 1 : 0;
-  if (!root.defined()) return other_owners(fresh.memory) > 0;
-  return other_owners(fresh.memory) > 1 + views ||
-         (!ingredient.requires_grad && compat::native_references(root.unsafeGetTensorImpl()) > 1 + views);
+  return saved::owners_of(memory.unsafeGetStorageImpl()) - ours;
 }
 
 bool Plan::costs_nothing(const Ingredient& ingredient, bool in_graph, const c10::Storage& memory) const {
@@ -179,25 +161,17 @@ std::shared_ptr<Rebuilt> Plan::adopt(std::vector<Tensor>& newly_kept) const {
     for (size_t i = 0; i < step.sources.size(); ++i) {
       const Ingredient& ingredient = step.tag->recipe->ingredients[i];
       const Source& source = step.sources[i];
-      const auto is_copied = [&](const Fresh& fresh) {
-        return fresh.needs_copy && is_same(fresh.memory, source.memory);
-      };
-      if (std::any_of(fresh_.begin(), fresh_.end(), is_copied)) {
-        const saved::DirectDispatch direct;
-        inputs.push_back({std::make_shared<saved::Owned>(tensor_of(ingredient, source.memory).clone())});
-      } else if (source.memory) {
+      if (source.memory) {
         const bool is_parameter = ingredient.origin == Ingredient::Origin::Parameter;
-        inputs.push_back(
-            {saved::Watch::make_unsaved(tensor_of(ingredient, source.memory), ingredient.root, is_parameter)});
+        inputs.push_back({saved::Watch::make_unsaved(tensor_of(ingredient, source.memory), ingredient.root,
+                                                     ingredient.view, is_parameter)});
       } else {
         inputs.push_back({source.kept, source.kept ? nullptr : ingredient.tag->rebuilt.lock()});
       }
     }
     step.tag->rebuilt = made.emplace_back(std::make_shared<Rebuilt>(*step.tag, std::move(inputs)));
   }
-  for (const Fresh& fresh : fresh_) {
-    if (!fresh.needs_copy) newly_kept.push_back(tensor_of(*fresh.ingredient, fresh.memory));
-  }
+  for (const Fresh& fresh : fresh_) newly_kept.push_back(tensor_of(*fresh.ingredient, fresh.memory));
   return made.back();
 }
 

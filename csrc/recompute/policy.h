@@ -10,8 +10,7 @@ namespace safe_ops::recompute {
 // anyway, and keeps an ingredient itself where that takes fewer bytes than going further.
 class Plan {
  public:
-  // `is_saved` is unset while the op that has made the tensor is still running, and holds its arguments.
-  Plan(Tag& tag, bool is_saved);
+  explicit Plan(Tag& tag);
 
   // Used, or the reason for which the tensor is better kept.
   Event verdict() const { return verdict_; }
@@ -38,7 +37,6 @@ class Plan {
   struct Fresh {
     const Ingredient* ingredient;
     c10::Storage memory;
-    bool needs_copy = false;
   };
 
   struct Totals {
@@ -53,8 +51,7 @@ class Plan {
   bool is_affordable(double freed_bytes);
   bool costs_nothing(const Ingredient& ingredient, bool in_graph, const c10::Storage& memory) const;
   int64_t other_owners(const c10::Storage& memory) const;
-  bool may_be_exported(const Fresh& fresh) const;
-  Event judge(bool is_saved);
+  Event judge();
 
   Tag& root_;
   c10::SmallVector<Step, 4> steps_;  // each after those that it reads

@@ -16,23 +16,23 @@ class Tag;
 // A tensor that an op has read. There are up to three ways to get at its values later.
 struct Ingredient {
   enum class Origin {
-    Computed,   // in this forward pass: it has a history or a tag
-    Outside,    // an input or a buffer, to which some other library may have a pointer
+    Ordinary,   // an activation, an input or a buffer
     Parameter,  // so that keeping it costs nothing
     Private,    // we have made it for the recipe
-    Unreliable  // see may_change_unseen()
+    Unreliable  // it may change unseen
   };
 
   std::weak_ptr<Value> kept;          // the form in which the op's own node keeps it
   std::shared_ptr<saved::Seal> seal;  // its own memory, while that lives and is not written
   std::shared_ptr<Tag> tag;           // the recipe for its storage
   saved::Geometry geometry;
-  Origin origin = Origin::Computed;
-  saved::WeakTensor root{Tensor().getIntrusivePtr()};  // the tensor, or the one that it is a view of
-  bool is_view = false, requires_grad = false;
+  Origin origin = Origin::Ordinary;
+  saved::WeakTensor root = saved::no_tensor();  // the tensor, or the one that it is a view of
+  saved::WeakTensor view = saved::no_tensor();  // the tensor, if it is a view
+  bool requires_grad = false;
 
-  // Call before anything writes to the tensor.
-  static Ingredient of(const Tensor& tensor, const std::shared_ptr<Value>& kept = nullptr);
+  // Call before anything writes to the tensor. `borrowed` counts the references to it that the op's call has.
+  static Ingredient of(const Tensor& tensor, int64_t borrowed, const std::shared_ptr<Value>& kept = nullptr);
 
   // For the tensor that the op is about to overwrite.
   static Ingredient overwritten(const Tensor& tensor);

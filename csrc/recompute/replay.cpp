@@ -30,6 +30,8 @@ Tensor with_strides(Tensor values, const saved::Geometry& geometry) {
 
 }  // namespace
 
+// A tensor is held here and by the kernel that makes the recipe, or else by their one list and by autograd's copy of
+// that. Python's bindings hold it too, unless it is a method's `self`.
 Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes)
     : op_(op), in_place_(op.schema().is_mutable()), arguments_(std::move(arguments)) {
   work.moved = bytes;
@@ -38,7 +40,7 @@ Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64
     if (argument.isTensorList()) {
       const auto items = argument.toListRef();
       gaps_.push_back({i, Form::List, items.size()});
-      for (const c10::IValue& item : items) add_ingredient(item.toTensor(), bytes);
+      for (const c10::IValue& item : items) add_ingredient(item.toTensor(), bytes, /*borrowed=*/3);
       argument = {};
     } else if (argument.isTensor() && argument.toTensor().defined()) {
       const Tensor tensor = std::exchange(argument, {}).toTensor();
@@ -46,17 +48,17 @@ Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64
       if (is_number(tensor)) {
         argument = number_in(tensor);
       } else {
-        add_ingredient(tensor, bytes);
+        add_ingredient(tensor, bytes, /*borrowed=*/i == 0 ? 2 : 3);
       }
     }
   }
 }
 
-void Replay::add_ingredient(const Tensor& tensor, int64_t bytes) {
+void Replay::add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowed) {
   work.moved += std::min(tensor.nbytes(), tensor.storage().nbytes());
   if (in_place_ && ingredients.empty()) return ingredients.push_back(Ingredient::overwritten(tensor));
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return void(ingredients.emplace_back());  // of a rare type
-  Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor));
+  Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor, borrowed));
   if (added.is_unreliable() && is_negligible(tensor.nbytes(), bytes)) {
     const saved::DirectDispatch direct;
     added = Ingredient::owned(copies.emplace_back(tensor.clone()));

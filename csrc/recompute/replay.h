@@ -30,7 +30,7 @@ class Replay final : public Recipe {
     size_t length = 1;
   };
 
-  void add_ingredient(const Tensor& tensor, int64_t bytes);
+  void add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowed);
 
   c10::OperatorHandle op_;
   bool in_place_;

@@ -62,7 +62,7 @@ std::shared_ptr<Rebuilt> Slot::adopt(Tag& tag, Event& verdict) {
   if (tag.seal.state() == saved::Seal::State::Watched) return nullptr;
   verdict = Event::Used;
   if (auto in_use = tag.rebuilt.lock()) return in_use;
-  const Plan plan(tag, /*is_saved=*/true);
+  const Plan plan(tag);
   verdict = plan.verdict();
   return verdict == Event::Used ? carry_out(plan) : nullptr;
 }
@@ -92,7 +92,7 @@ void Slot::note_kept(const Tensor& tensor, Tag* tag) {
 void Slot::reconsider(Tag& tag) {
   const Tensor tagged = tag.tensor();  // which stays alive meanwhile
   if (!tagged.defined()) return;
-  const Plan plan(tag, /*is_saved=*/true);
+  const Plan plan(tag);
   if (plan.verdict() != Event::Used) return;
   const auto slots = std::exchange(tag.slots, {});
   const auto rebuilt = carry_out(plan);

@@ -17,6 +17,10 @@ class Watch;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
+inline WeakTensor no_tensor() {
+  return WeakTensor(at::Tensor().getIntrusivePtr());
+}
+
 struct Holder {
   WeakTensor tensor;
   bool detached;
@@ -99,9 +103,10 @@ class Barrier {
   c10::StorageImpl& storage() const { return *storage_._unsafe_get_target(); }
 
   std::vector<Watch*> armed;
-  int64_t watches = 0;                 // in any state, and pins; each holds a reference to the storage
-  std::list<Claim*> claims, accessed;  // before and after a mutable access
-  std::shared_ptr<Claim> refused;      // see Claim::check
+  int64_t watches = 0;                    // in any state, and pins; each holds a reference to the storage
+  std::list<Claim*> claims, accessed;     // before and after a mutable access
+  std::shared_ptr<Claim> refused;         // see Claim::check
+  std::optional<uint64_t> last_conflict;  // the falls before the latest write to a claim that has since gone
   std::vector<Holder> holders;
   std::weak_ptr<void> note;    // see Seal
   std::weak_ptr<void> spared;  // see autograd::Sparing

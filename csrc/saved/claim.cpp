@@ -35,17 +35,17 @@ Claim::~Claim() {
   Lock held = lock_barriers();
   (access_ ? barrier_->accessed : barrier_->claims).erase(place_);
   if (access_) count_accessed_claims(-1);
+  if (access_ && overwritten()) barrier_->last_conflict = std::max(falls_, barrier_->last_conflict.value_or(0));
   barrier_->release(held);
 }
 
 std::shared_ptr<Claim> Claim::on(const at::Tensor& tensor) {
   if (!is_ordinary(tensor) || tensor.is_inference()) return nullptr;
   settle();
-  const auto& counter = tensor.unsafeGetTensorImpl()->version_counter();
   const Lock held = lock_barriers();
   if (Barrier* barrier = Barrier::find(storage_of(tensor)); barrier && !barrier->claims.empty()) {
     Claim& last = *barrier->claims.back();
-    if (compat::same_counter(last.counter_, counter) && !last.overwritten() && barrier->raise()) {
+    if (last.shares_counter_with(tensor) && !last.overwritten() && barrier->raise()) {
       if (auto shared = last.weak_from_this().lock()) return shared;
     }
   }
@@ -65,8 +65,7 @@ bool Claim::unwritten_since(const at::Tensor& tensor, uint32_t version) {
   const Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage_of(tensor));
   return barrier && std::any_of(barrier->claims.begin(), barrier->claims.end(), [&](const Claim* claim) {
-           return !claim->overwritten() && claim->first_version_ <= version &&
-                  compat::same_counter(claim->counter_, tensor.unsafeGetTensorImpl()->version_counter());
+           return !claim->overwritten() && claim->first_version_ <= version && claim->shares_counter_with(tensor);
          });
 }
 
@@ -121,6 +120,7 @@ void Claim::note_access(Barrier& barrier) {
   for (auto next = barrier.claims.begin(); next != barrier.claims.end();) {
     Claim& claim = **next++;
     claim.access_ = present_access();
+    claim.falls_ = barrier.falls();
     claim.held_ = has_holders(barrier);
     barrier.accessed.splice(barrier.accessed.end(), barrier.claims, claim.place_);
     count_accessed_claims(+1);
@@ -147,6 +147,18 @@ void Claim::note_no_write(Barrier& barrier, uint32_t before, uint32_t after) {
   for (Claim* claim : barrier.claims) {
     if (claim->version_ == before && claim->counter_.current_version() == after) claim->version_ = after;
   }
+}
+
+bool Claim::any_written_since(const Barrier& barrier, uint64_t falls) {
+  if (barrier.last_conflict >= falls) return true;
+  for (auto each = barrier.accessed.rbegin(); each != barrier.accessed.rend() && (*each)->falls_ >= falls; ++each) {
+    if ((*each)->overwritten()) return true;
+  }
+  return false;
+}
+
+bool Claim::shares_counter_with(const at::Tensor& tensor) const {
+  return compat::same_counter(counter_, tensor.unsafeGetTensorImpl()->version_counter());
 }
 
 std::vector<Claim*> Claim::written_after(const Barrier& barrier, const Access& node) {

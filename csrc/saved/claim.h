@@ -55,9 +55,13 @@ class Claim : public std::enable_shared_from_this<Claim> {
   static void note_access(Barrier& barrier);
   static void note_no_write(Barrier& barrier, uint32_t before, uint32_t after);
 
+  // Whether a write that stock would refuse has come since the barrier had fallen that often.
+  static bool any_written_since(const Barrier& barrier, uint64_t falls);
+
   // The claims whose write came after a node was recorded, the latest first.
   static std::vector<Claim*> written_after(const Barrier& barrier, const Access& node);
   const Access& access() const { return *access_; }
+  bool shares_counter_with(const at::Tensor& tensor) const;
 
   // Notes the error for a reader that got the new values. Returns true if it is due now, and not at check().
   bool note_late_read(const std::string& message);
@@ -70,6 +74,7 @@ class Claim : public std::enable_shared_from_this<Claim> {
   Barrier* barrier_ = nullptr;
   std::list<Claim*>::iterator place_;  // in the barrier's `accessed` if there is an access, and else in its `claims`
   std::optional<Access> access_;
+  uint64_t falls_ = 0;    // of the barrier, before the access
   bool held_ = false;     // a hook still held the tensor at the access
   bool refused_ = false;  // stock would have raised by now
   std::string late_read_;

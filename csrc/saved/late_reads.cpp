@@ -7,13 +7,14 @@
 #include "claim.h"
 #include "holders.h"
 #include "scope.h"
+#include "watch.h"
 
 namespace safe_ops::saved {
 namespace {
 
 constexpr uint32_t kCallsBetweenSweeps = 256;
 
-// Whose code a backward pass is running. A built-in node reads only what it saved.
+// Whose code a backward pass is running.
 enum class Reader { Hook, BuiltinNode, CustomFunction, Replay };
 
 struct Running {
@@ -40,13 +41,24 @@ bool reads_no_values(std::string_view name) {
   return ends_with("_like") || ends_with("_as") || name.find("::new_") != name.npos;
 }
 
+// Marks a gradient that lies in overwritten memory. It follows the tensor through detach(), and serves its views.
+struct Gradient final : c10::BackendMeta {};
+
+bool is_gradient(const at::Tensor& tensor) {
+  return dynamic_cast<Gradient*>(root_of(tensor).unsafeGetTensorImpl()->get_backend_meta());
+}
+
 void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reader, const char* op) {
-  if (!tensor.defined() || !is_ordinary(tensor)) return;
+  if (!tensor.defined() || !is_ordinary(tensor) || is_gradient(tensor)) return;
   const int backward = torch::autograd::get_current_graph_task_id();
   Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage_of(tensor));
   if (!barrier) return;
-  const auto writes = Claim::written_after(*barrier, {node.sequence_nr(), node.thread_id(), backward});
+  auto writes = Claim::written_after(*barrier, {node.sequence_nr(), node.thread_id(), backward});
+  // A built-in node reads only what it saved, and autograd has checked the version of that.
+  const auto was_checked = [&](const Claim* write) { return write->shares_counter_with(tensor); };
+  if (reader == Reader::BuiltinNode)
+    writes.erase(std::remove_if(writes.begin(), writes.end(), was_checked), writes.end());
   // A module's backward hook runs on an old node, but may well want the output that its forward hook has kept since.
   if (writes.empty() || (reader == Reader::Hook && has_holders(*barrier, writes.front()->access().sequence))) return;
   std::vector<std::weak_ptr<Claim>> claims;
@@ -57,8 +69,12 @@ void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reade
       "one of the variables needed for gradient computation has been modified by an inplace operation, and safe_ops "
       "could not keep its values: ",
       op, " read a ", tensor.toString(), " ", tensor.sizes(), " during ", node.name(),
-      ", but autograd had not saved it. It is an attribute of a Function's ctx, or a hook or a checkpoint has captured "
-      "it. Use ctx.save_for_backward, pass it to the checkpoint by position, or clone it before the write.");
+      reader == Reader::BuiltinNode
+          ? ", which saved it as an alias with a version of its own, as `.data` gives. Use detach() instead, or run "
+            "the forward pass under safe_ops.guard()."
+          : ", but autograd had not saved it. It is an attribute of a Function's ctx, or a hook or a checkpoint has "
+            "captured "
+            "it. Use ctx.save_for_backward, pass it to the checkpoint by position, or clone it before the write.");
   bool is_due = false;
   for (const auto& weak : claims) {
     const auto claim = weak.lock();
@@ -71,6 +87,39 @@ void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reade
   torch::autograd::Engine::get_default_engine().queue_callback([message] { TORCH_CHECK(false, message); });
 }
 
+// A custom Function may return what it has overwritten as a gradient, which older nodes are then meant to read.
+struct MarkGradients final : torch::autograd::FunctionPostHook {
+  using Tensors = torch::autograd::variable_list;
+
+  Tensors operator()(const Tensors& gradients, const Tensors&) override {
+    Tensors marked = gradients;
+    for (at::Tensor& gradient : marked) {
+      if (!gradient.defined() || !is_ordinary(gradient) || !has_accessed_claims(gradient)) continue;
+      check_read(gradient, *torch::autograd::get_current_node(), Reader::CustomFunction, "its result");
+      at::Tensor alias = alias_of(gradient);
+      alias.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Gradient>());
+      if (gradient.requires_grad())
+        torch::autograd::impl::set_gradient_edge(alias, torch::autograd::impl::gradient_edge(gradient));
+      gradient = std::move(alias);
+    }
+    return marked;
+  }
+
+  static bool has_accessed_claims(const at::Tensor& tensor) {
+    const Lock held = lock_barriers();
+    const Barrier* barrier = Barrier::find(storage_of(tensor));
+    return barrier && !barrier->accessed.empty();
+  }
+
+  // The engine looks for hooks just after it has opened this span.
+  static void add_before(std::string_view span, compat::Node& node) {
+    if (span.rfind("autograd::engine::evaluate_function", 0) != 0 || !compat::is_custom_function(node)) return;
+    const auto is_ours = [](const auto& hook) { return dynamic_cast<MarkGradients*>(hook.get()); };
+    if (std::none_of(node.post_hooks().begin(), node.post_hooks().end(), is_ours))
+      node.add_post_hook(std::make_unique<MarkGradients>());
+  }
+};
+
 std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
   const int backward = torch::autograd::get_current_graph_task_id();
   const compat::NodePtr node = backward < 0 ? nullptr : torch::autograd::get_current_node();
@@ -82,8 +131,9 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
     running = {backward, compat::is_custom_function(*node) ? Reader::CustomFunction : Reader::BuiltinNode};
     return outer;
   }
+  MarkGradients::add_before(call.name(), *node);
   const Reader reader = current_reader(backward);
-  if (reader == Reader::BuiltinNode || reads_no_values(call.name())) return nullptr;
+  if (reads_no_values(call.name())) return nullptr;
   for (const c10::IValue& input : call.inputs()) {
     if (input.isTensor()) check_read(input.toTensor(), *node, reader, call.name());
     if (!input.isList()) continue;

@@ -4,6 +4,7 @@
 
 #include "../launch/devices.h"
 #include "claim.h"
+#include "exports.h"
 #include "host.h"
 #include "streams.h"
 
@@ -27,7 +28,7 @@ int64_t watched_bytes = 0;  // guarded by the lock
 Watch::Watch(const Tensor& tensor)
     : live_(alias_of(tensor)),
       root_(root_of(tensor).getIntrusivePtr()),
-      is_root_(!tensor.is_view()),
+      view_(tensor.is_view() ? WeakTensor(tensor.getIntrusivePtr()) : no_tensor()),
       version_(tensor._version()) {
   if (has_ordinary_storage(live_)) extent_ = Extent::of(live_);
 }
@@ -35,16 +36,11 @@ Watch::Watch(const Tensor& tensor)
 Watch::~Watch() {
   if (!barrier_) return;
   Lock held = lock_barriers();
-  if (!parameter_) watched_bytes -= extent_.end - extent_.begin;
-  disarm(State::Lapsed);
-  --barrier_->watches;
-  barrier_->release(held);
+  stop(held);
 }
 
 std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
-  for (const auto& copied : std::exchange(unconfirmed, {})) {
-    if (const auto watch = copied.lock()) watch->drop_needless_copy();
-  }
+  drop_needless_copies();
   if (auto shared = is_ordinary(tensor) ? find(tensor) : nullptr) return shared;
   auto watch = std::make_shared<Watch>(tensor);
   watch->parameter_ = parameter;
@@ -62,11 +58,11 @@ std::shared_ptr<Watch> Watch::make_exact(const Tensor& tensor, bool parameter) {
   return watch->state_ == State::Copied ? watch->copy_ : watch;
 }
 
-std::shared_ptr<Watch> Watch::make_unsaved(const Tensor& alias, WeakTensor root, bool parameter) {
+std::shared_ptr<Watch> Watch::make_unsaved(const Tensor& alias, WeakTensor root, WeakTensor view, bool parameter) {
   auto watch = make_exact(alias, parameter);
   const Lock held = lock_barriers();
   watch->root_.swap(root);
-  watch->is_root_ = false;
+  watch->view_.swap(view);
   watch->unsaved_ = true;
   return watch;
 }
@@ -87,8 +83,8 @@ std::shared_ptr<Watch> Watch::find(const Tensor& tensor) {
     Watch& watch = **it;
     if (watch.overwritten() || !is_same_view(watch.live_, tensor)) continue;
     // Savers can share a watch only if they have the same tensor.
-    const bool same_tensor =
-        watch.root_._unsafe_get_target() == root_of(tensor).unsafeGetTensorImpl() && watch.is_root_ != tensor.is_view();
+    const bool same_tensor = watch.root_._unsafe_get_target() == root_of(tensor).unsafeGetTensorImpl() &&
+                             watch.is_view() == tensor.is_view() && !watch.unsaved_;
     if (!same_tensor) continue;
     watch.needless_copies_ = 0;
     return watch.weak_from_this().lock();
@@ -105,6 +101,13 @@ bool Watch::start() {
   return arm();
 }
 
+void Watch::stop(Lock& held) {
+  if (!parameter_) watched_bytes -= extent_.end - extent_.begin;
+  disarm(State::Lapsed);
+  --barrier_->watches;
+  std::exchange(barrier_, nullptr)->release(held);
+}
+
 bool Watch::arm() {
   if (!barrier_->raise()) return false;
   slot_ = barrier_->armed.size();
@@ -112,6 +115,7 @@ bool Watch::arm() {
   if (slot_ == 0) barrier_->note_armed();
   state_ = State::Armed;
   ++times_armed_;
+  armed_at_ = barrier_->falls();
   return true;
 }
 
@@ -166,16 +170,43 @@ void Watch::before_write(c10::StorageImpl* storage) {
   }
 }
 
+void Watch::before_release(const Tensor& leaf) {
+  drop_needless_copies();
+  std::vector<std::shared_ptr<Watch>> savers;
+  if (const Lock held = lock_barriers(); const Barrier* barrier = Barrier::find(storage_of(leaf))) {
+    for (Watch* watch : barrier->armed) {
+      const bool is_this = watch->root_._unsafe_get_target() == leaf.unsafeGetTensorImpl() && !watch->is_view();
+      if (!is_this || watch->exact_ || !is_same_view(watch->live_, leaf)) continue;
+      if (auto alive = watch->weak_from_this().lock()) savers.push_back(std::move(alive));
+    }
+  }
+  for (const auto& watch : savers) {
+    Tensor swapped = leaf;  // the alias is freed after the lock
+    Lock held = lock_barriers();
+    if (watch->state_ != State::Armed) continue;
+    watch->stop(held);
+    watch->state_ = State::Released;
+    std::swap(watch->live_, swapped);
+    watch->extent_ = {};
+  }
+}
+
+void Watch::drop_needless_copies() {
+  for (const auto& copied : std::exchange(unconfirmed, {})) {
+    if (const auto watch = copied.lock()) watch->drop_needless_copy();
+  }
+}
+
 // Some kernels take a mutable pointer only to read, or to write to a neighbour that has a version of its own, as an
 // RNN's gates do. They are done by the time that their thread saves another tensor, and if the version has not moved by
-// then, the copy can go. NumPy is the exception: it keeps its pointer, and shows that by making the storage
-// unresizable.
+// then, the copy can go. NumPy and DLPack are the exceptions, since they keep their pointers. NumPy shows that by
+// making the storage unresizable.
 void Watch::drop_needless_copy() {
-  if (rebound_root().defined())
-    return;                        // then the memory has passed to another owner, whose writes are not ours to follow
+  // After `.data =` the memory has passed to another owner, whose writes are not ours to follow.
+  if (rebound_root().defined() || (exact_ && may_be_exported(storage_of(live_), root_, view_))) return;
   std::shared_ptr<Watch> dropped;  // freed after the lock
   const Lock held = lock_barriers();
-  if (state_ != State::Copied || overwritten() || ++needless_copies_ > kMostNeedlessCopies) return;
+  if (state_ != State::Copied || is_in_conflict() || ++needless_copies_ > kMostNeedlessCopies) return;
   if (!barrier_->is_unmoved() || !extent_.fits_in(live_.storage()) || !live_.storage().resizable()) return;
   const auto has_same_bytes = [&] {
     return live_.is_cpu() && live_.strides() == copy_->live_.strides() &&
@@ -200,6 +231,10 @@ bool Watch::overwritten() const {
   return live_.unsafeGetTensorImpl()->version_counter().current_version() != version_;
 }
 
+bool Watch::is_in_conflict() const {
+  return overwritten() || (barrier_ && Claim::any_written_since(*barrier_, armed_at_));
+}
+
 std::string Watch::place_of_write() const {
   const Lock held = lock_barriers();
   return place_;
@@ -209,6 +244,7 @@ Tensor Watch::read(bool exact) {
   Lock held = lock_barriers();
   const std::shared_ptr<Watch> copy = copy_;
   const bool changed = overwritten();
+  const bool in_conflict = copy && is_in_conflict(), released = state_ == State::Released;
   const bool untouched = state_ == State::Armed && times_armed_ == 1 && barrier_->is_up();
   // Whoever refills a saved tensor's storage means backward to read it. The owner of an ingredient knows of no reader.
   const bool refilled =
@@ -223,9 +259,9 @@ Tensor Watch::read(bool exact) {
   const Tensor rebound = rebound_root();
   if (rebound.defined() && !copy) {
     if (untouched) return live_;
-    if (is_root_ && !changed && !exact_ && rebound.sizes() == live_.sizes()) return alias_of(rebound);
+    if (!is_view() && !changed && !exact_ && rebound.sizes() == live_.sizes()) return alias_of(rebound);
   }
-  if (copy && (exact || changed || freed || rebound.defined())) {
+  if (copy && (exact || in_conflict || freed || rebound.defined())) {
     Tensor values = copy->get();
     // Where the copy cannot be watched in turn, a checkpoint's replay must not get to overwrite it.
     return copy->times_armed_ > 0 || exact ? values : values.clone();
@@ -236,13 +272,13 @@ Tensor Watch::read(bool exact) {
               "one of the variables needed for gradient computation has been modified by an inplace operation, and "
               "safe_ops could not keep its values: a ",
               live_.toString(), " is at version ", live_._version(), "; expected version ", version_, " instead. ",
-              extent_.empty()
+              extent_.empty() && !released
                   ? "Only dense CPU and GPU tensors can be protected; sparse tensors and subclasses cannot."
                   : "It was written through a pointer taken before it was saved, or its storage was resized or "
-                    "replaced, or the operation wrote nothing.",
+                    "replaced.",
               " Clone it before the write.");
   if (filled_on_) wait_for(*filled_on_, live_);
-  return live_;
+  return released ? alias_of(live_) : live_;
 }
 
 Tensor alias_of(const Tensor& tensor) {
@@ -261,10 +297,10 @@ int64_t bytes_watched() {
   return watched_bytes;
 }
 
-int64_t watches_on(c10::StorageImpl* storage) {
+int64_t owners_of(c10::StorageImpl* storage) {
   const Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage);
-  return barrier ? barrier->watches : 0;
+  return compat::native_references(storage) - (barrier ? barrier->watches : 0);
 }
 
 void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after) {

@@ -17,6 +17,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
     Armed,        // the barrier is up, and will copy it before a write
     Copied,       // it has a copy of its values
     Lapsed,       // it has neither barrier nor copy: it was retired, or its storage was resized
+    Released,     // it holds the leaf that was saved, wherever `.data =` binds that
   };
 
   // Those who save one view at one version share a watch, as an RNN's steps do for its weights.
@@ -26,11 +27,15 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // The same, for a holder that will call get() alone, and so need not keep both the tensor and an early copy.
   static std::shared_ptr<Watch> make_exact(const Tensor& tensor, bool parameter = false);
 
-  // The same, for a recipe's ingredient, which stock may not have saved. `alias` is of `root`, or of a view of it.
-  static std::shared_ptr<Watch> make_unsaved(const Tensor& alias, WeakTensor root, bool parameter);
+  // The same, for a recipe's ingredient, which stock may not have saved. `alias` is of `root`, or of that `view` of it.
+  static std::shared_ptr<Watch> make_unsaved(const Tensor& alias, WeakTensor root, WeakTensor view, bool parameter);
 
   // The barrier's callback, which makes the armed watches of a storage copy. Call it without the lock.
   static void before_write(c10::StorageImpl* storage);
+
+  // Call when `.data =` is about to leave a leaf with nothing that backward could read in its place, as sharding and
+  // offloading do between a weight's uses. Those who saved it then follow it, as on stock, and its memory can go.
+  static void before_release(const Tensor& leaf);
 
   explicit Watch(const Tensor& tensor);
   ~Watch() override;
@@ -61,17 +66,24 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   bool start();
   static std::shared_ptr<Watch> on_copy(const Copy& copy);
   static std::shared_ptr<Watch> find(const Tensor& tensor);  // one that guards this very tensor at its present values
+  static void drop_needless_copies();
   void drop_needless_copy();
+  bool is_view() const { return view_._unsafe_get_target() != c10::UndefinedTensorImpl::singleton(); }
   Tensor rebound_root() const;
   Tensor read(bool exact);
+
+  // Whether a write that stock would refuse has reached its memory, through this tensor or one with another version
+  // counter. Call it with the lock held.
+  bool is_in_conflict() const;
 
   // The changes of state. Call them with the lock held.
   bool arm();
   void disarm(State next);
+  void stop(Lock& held);  // undoes start()
 
   Tensor live_;      // shares the saved tensor's storage and version counter, but not its history
   WeakTensor root_;  // which `.data =` may bind to other memory
-  bool is_root_;
+  WeakTensor view_;  // the tensor itself, unless that is the root
   uint32_t version_;
   Extent extent_;
   bool parameter_ = false;
@@ -79,9 +91,10 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   bool exact_ = false;  // something calls get()
 
   State state_ = State::Unwatchable;
-  Barrier* barrier_ = nullptr;  // unless Unwatchable
+  Barrier* barrier_ = nullptr;  // unless Unwatchable or Released
   size_t slot_ = 0;             // while Armed, its place in the barrier's list
   int64_t times_armed_ = 0;
+  uint64_t armed_at_ = 0;        // the barrier's falls
   int64_t needless_copies_ = 0;  // since it was last saved
   std::shared_ptr<Watch> copy_;  // while Copied; watched in turn, because backward may hand it to code that writes
   std::string place_;            // while Copied, where a parameter was written
@@ -94,11 +107,8 @@ Tensor alias_of(const Tensor& tensor);
 // Whether two tensors read the same memory in the same way.
 bool is_same_view(const Tensor& a, const Tensor& b);
 
-// How many of the references to a tensor's storage belong to watches and pins.
-int64_t watches_on(c10::StorageImpl* storage);
-inline int64_t watches_on(const Tensor& tensor) {
-  return watches_on(storage_of(tensor));
-}
+// How many references to a storage there are, besides those of watches and pins.
+int64_t owners_of(c10::StorageImpl* storage);
 
 // The bytes that all watches span, but for those on parameters. It falls as backward frees what was saved.
 int64_t bytes_watched();

@@ -9,6 +9,7 @@ import torch
 
 from .._torch.fallback import is_ordinary
 from .hooks import Loan, hook_stack, make_delegate, make_hooks, set_hook_stack, settings_of
+from .interception import as_if_intercepted, is_intercepted
 from .ops import activate, add, batch_norm
 from .snapshot import bytes_copied
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from .. import _activations
 from .._torch import fallback as internals
+from .interception import is_intercepted
 from .sparing import sparing
 
 
 def _accepts(input: Any) -> bool:
-    return internals.is_ordinary(input) and input.is_floating_point() and not internals.is_intercepted()
+    return internals.is_ordinary(input) and input.is_floating_point() and not is_intercepted()
 
 
 def _records(*tensors: object) -> bool:

@@ -35,7 +35,7 @@ class Settings(NamedTuple):
     parameters: Policy | None = None
     route: bool = False  # stock's activations, adds and norms go to our ops
     recompute: Level | None = None
-    converted: bool = False  # they do so under other hooks too, and when they record nothing
+    converted: bool = False  # they do so even under hooks that were pushed before the scope opened
 
     def within(self, outer: "Settings") -> "Settings":
         return Settings(
@@ -138,6 +138,7 @@ class _Others:
 
     def __init__(self, hooks: Hooks, routes: bool = False, replay: bool = False) -> None:
         self.hooks, self.routes, self.replay = hooks, routes, replay
+        self.intercepted = native.is_intercepted()
         self.pushed_at = 0
         self.loans: weakref.WeakSet[AnyLoan] = weakref.WeakSet()
 
@@ -165,7 +166,7 @@ class Delegate:
         loan, inner = packed
         # A checkpoint replays here, perhaps long after the forward pass's scope.
         scope = Scope(Settings(route=self.unlocks), replays=self.wrapped)
-        return loan.redeem(scope.run(self.wrapped.hooks[1], inner))
+        return loan.redeem(scope.run(native.as_if_intercepted, self.wrapped.intercepted, self.wrapped.hooks[1], inner))
 
     def entry(self) -> Hooks:
         return self, native.make_delegate(self.unpack, self.routes, self.unlocks, self.wrapped.replay)
@@ -219,7 +220,7 @@ def _push_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
             loan.begin_replay()
     elif not _torch.is_in_backward():  # there it may be the replay of a forward pass that was in no scope
         top = stack[-1][0]
-        others.routes = top.routes if type(top) is Delegate else settings.converted
+        others.routes = top.routes if type(top) is Delegate else settings.route
     others.pushed_at = next(_clock)
     _torch.push_hooks(*Delegate(others, settings).entry())
 

@@ -7,6 +7,7 @@ objects that the garbage collector has met since the call began.
 import dataclasses
 import gc
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from torch import Tensor
 from .._native.interface import Extension
 
 _DEPTH = 3  # of the containers that are looked into
+_REFERENCES, _STORAGE_USERS, _VERSION = range(3)  # what `Extension.references` gives
 
 
 def _parts(value: object) -> Iterable[object]:
@@ -49,70 +51,70 @@ def _mentions(value: object, known: dict[int, object], depth: int = _DEPTH) -> C
     return sum((_mentions(part, known, depth - 1) for part in _parts(value)), Counter())
 
 
-def _counts(extension: Extension, known: dict[int, object]) -> list[tuple[int, int, int]]:
-    return [extension.references(value) for value in known.values()]
+class _Census:
+    """What has become of some objects since this was made. The garbage collector must call `on_collection`."""
+
+    def __init__(self, extension: Extension, known: dict[int, object]) -> None:
+        self._extension, self.known = extension, known
+        self._marker: list[object] = []
+        self._aged: list[weakref.ref[Tensor]] = []  # new tensors that a collection has mixed with the old objects
+        self.has_aged = False
+        self.before = self.counts()
+
+    def counts(self) -> list[tuple[int, int, int]]:
+        return [self._extension.references(value) for value in self.known.values()]
+
+    def risen(self, count: int, allowed: Counter[int]) -> list[object]:
+        """The objects for which that one of the counts has risen by more than is allowed."""
+        rows = zip(self.known, self.counts(), self.before, strict=True)
+        return [self.known[key] for key, new, old in rows if new[count] - allowed[key] > old[count]]
+
+    def new_tensors(self) -> list[Tensor]:
+        young = itertools.takewhile(lambda each: each is not self._marker, reversed(gc.get_objects(0)))
+        aged = [reference() for reference in self._aged]
+        return [each for each in [*young, *aged] if issubclass(type(each), Tensor)]
+
+    def on_collection(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self.has_aged = True
+            self._aged = [weakref.ref(tensor) for tensor in self.new_tensors()]
+        else:  # older garbage that has just let go of an object must not hide a new reference to it
+            pairs = zip(self.before, self.counts(), strict=True)
+            self.before = [(min(old[0], new[0]), min(old[1], new[1]), old[2]) for old, new in pairs]
 
 
 def call_and_note(extension: Extension, function: Callable[..., Any], first: object, *arguments: object) -> Any:
     """`function(first, *arguments)`. What it returns is passed on, and does not count as kept."""
-    known, collecting = reachable(arguments), gc.isenabled()
+    census = _Census(extension, reachable(arguments))
+    gc.callbacks.append(census.on_collection)
     try:
-        gc.disable()  # a collection would reorder the young objects
-        marker: list[object] = []
-        before = _counts(extension, known)
         box = [function(first, *arguments)]  # so that no variable adds a reference to the result
-        if _counts(extension, known) != before:
-            _note_holders(extension, known, before, box, marker)
+        if census.counts() != census.before:
+            _note_aliases(extension, census, tensors_in(box))
+            _note_objects(extension, census, _mentions(box, census.known, _DEPTH + 1))
         return box[0]
     finally:
-        if collecting:
-            gc.enable()
+        gc.callbacks.remove(census.on_collection)
 
 
-def _note_holders(
-    extension: Extension, known: dict[int, object], before: list[tuple[int, int, int]], box: list[Any], marker: object
-) -> None:
-    returned = _mentions(box, known, _DEPTH + 1)
-
-    def gained() -> list[object]:
-        now = _counts(extension, known)
-        return [known[key] for key, new, old in zip(known, now, before, strict=True) if new[0] - returned[key] > old[0]]
-
-    shared = [
-        known[key] for key, new, old in zip(known, _counts(extension, known), before, strict=True) if new[1] > old[1]
+def _note_aliases(extension: Extension, census: _Census, returned: list[Tensor]) -> None:
+    shared = tensors_in(census.risen(_STORAGE_USERS, Counter()))
+    aliases = [
+        each
+        for each in (census.new_tensors() if shared else ())
+        if any(extension.shares_storage(each, tensor) for tensor in shared) and not any(each is t for t in returned)
     ]
-    aliases = _new_aliases(extension, shared, marker, tensors_in(box)) if shared else []
-    for alias in aliases if aliases is not None else shared:
-        extension.add_holder(alias, aliases is not None and isinstance(alias, Tensor) and alias.grad_fn is None)
-    if aliases is None or aliases:
-        _note_writes(extension, known, before, shared)
-    del shared, aliases
-    if gained():
-        gc.collect(0)  # what only the function's own garbage refers to is not kept
-        for tensor in tensors_in(gained()):
-            extension.add_holder(tensor, False)
-
-
-def _note_writes(
-    extension: Extension, known: dict[int, object], before: list[tuple[int, int, int]], shared: list[object]
-) -> None:
-    """A write that the function made itself came before we knew of its alias, which so has not been moved."""
-    versions = {key: old[2] for key, old in zip(known, before, strict=True)}
-    for tensor in tensors_in(shared):
-        if extension.references(tensor)[2] != versions[id(tensor)]:
+    for alias in aliases:
+        extension.add_holder(alias, alias.grad_fn is None)
+    # A write that the function made itself came before we knew of its alias, which so has not been moved.
+    versions = {key: old[_VERSION] for key, old in zip(census.known, census.before, strict=True)}
+    for tensor in shared if aliases else ():
+        if extension.references(tensor)[_VERSION] != versions[id(tensor)]:
             extension.note_held(tensor, versions[id(tensor)])
 
 
-def _new_aliases(
-    extension: Extension, tensors: list[object], marker: object, returned: list[Tensor]
-) -> list[object] | None:
-    """None if the function ran a collection itself, after which new objects cannot be told from old ones."""
-    young = gc.get_objects(0)
-    new = list(itertools.takewhile(lambda each: each is not marker, reversed(young)))
-    if len(new) == len(young):
-        return None
-    return [
-        each
-        for each in new
-        if any(extension.shares_storage(each, tensor) for tensor in tensors) and not any(each is t for t in returned)
-    ]
+def _note_objects(extension: Extension, census: _Census, returned: Counter[int]) -> None:
+    if census.risen(_REFERENCES, returned):
+        gc.collect(2 if census.has_aged else 0)  # what only the function's own garbage refers to is not kept
+        for tensor in tensors_in(census.risen(_REFERENCES, returned)):
+            extension.add_holder(tensor, False)

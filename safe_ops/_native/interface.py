@@ -74,6 +74,12 @@ class Native(Protocol):
     ) -> Callable[[Any], Tensor]:
         """A delegate's unpack hook, which tells the ops what they may do under it. See csrc/saved/scope.h."""
 
+    def is_intercepted(self) -> bool:
+        """Whether something traces or transforms this thread's operators, so that stock's have to do the work."""
+
+    def as_if_intercepted(self, intercepted: bool, function: Callable[[Any], Tensor], argument: Any, /) -> Tensor:
+        """Calls `function`, for which `intercepted` takes the place of the dispatch modes that are active now."""
+
     def hook_stack(self) -> list[Hooks]:
         """This thread's saved-tensor hooks, outermost first."""
 

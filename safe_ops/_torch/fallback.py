@@ -30,9 +30,12 @@ def is_ordinary(tensor: object) -> bool:
     )
 
 
-def is_intercepted() -> bool:
-    """Whether something traces or transforms operators, and so should see stock's."""
-    return bool(torch.jit.is_tracing() or _C._are_functorch_transforms_active() or _C._len_torch_dispatch_stack())
+def is_transformed() -> bool:
+    return bool(torch.jit.is_tracing() or _C._are_functorch_transforms_active())
+
+
+def count_modes() -> int:
+    return _C._len_torch_dispatch_stack()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Checkpoints and other saved-tensor hooks, inside a model and round it."""
 
+import contextlib
 import functools
+import inspect
 
 import pytest
 import torch
@@ -8,15 +10,16 @@ from support import CONFLICT, held_bytes, needs_watch, node_names
 from support.ways import Net, assert_agree, build, each_way, images, scope, step
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import safe_ops
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def selective(function, x):
+def selective(function, x, **options):
     keep_convolutions = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
-    return checkpoint(function, x, use_reentrant=False, context_fn=keep_convolutions)
+    return checkpoint(function, x, use_reentrant=False, context_fn=keep_convolutions, **options)
 
 
 def on_cpu(function, x):
@@ -176,3 +179,56 @@ def test_a_converted_model_runs_our_kernels_under_a_checkpoint(saver, place, pat
         assert_agree(
             *(torch.autograd.grad(loss, [*m.parameters()]) for loss, m in zip(losses, (model, stock), strict=True))
         )
+
+
+def debugged(function, x):
+    return checkpoint(function, x, use_reentrant=False, debug=True)
+
+
+@pytest.mark.parametrize("way", ["converted", "patched"])
+@pytest.mark.parametrize("outer", [selective, debugged])
+@pytest.mark.parametrize("place", ["block", "method"])
+def test_a_checkpoint_inside_one_that_has_a_dispatch_mode(way, outer, place):
+    stock, model = (build(each, Saving, saver="nonreentrant", place=place) for each in ("stock", way))
+    with scope(way):
+        actual = step(model, images(), functools.partial(outer, model))
+    assert_agree(actual, step(stock, images(), functools.partial(outer, stock)))
+
+
+@pytest.mark.parametrize("way", ["converted", "patched"])
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+@pytest.mark.parametrize("place", ["block", "round"])
+def test_a_dispatch_mode_round_only_one_pass_of_a_checkpoint(way, counted, place):
+    results = []
+    for each in ("stock", way):
+        model, counter = build(each, Saving, saver="nonreentrant", place=place), FlopCounterMode(display=False)
+        with scope(each):
+            with counter if counted == "forward" else contextlib.nullcontext():
+                loss = model.run(images()).square().sum()
+            with counter if counted == "backward" else contextlib.nullcontext():
+                loss.backward()
+        results.append((counter.get_total_flops(), [parameter.grad for parameter in model.parameters()]))
+    assert_agree(results[1], results[0])
+
+
+@pytest.mark.skipif("respect_saved_tensors_hooks" not in inspect.signature(checkpoint).parameters, reason="too old")
+@each_way
+@pytest.mark.parametrize(("respect", "hooked"), [(None, False), (True, False), (True, True), (False, True)])
+@pytest.mark.parametrize("place", ["block", "round"])
+def test_selective_checkpointing_respects_the_users_hooks_and_never_asks_about_ours(
+    way, respect, hooked, place, monkeypatch
+):
+    monkeypatch.setitem(SAVERS, "selective", functools.partial(selective, respect_saved_tensors_hooks=respect))
+    results = []
+    for each in ("stock", way):
+        model, shapes = build(each, Saving, saver="selective", place=place), []
+        hooks = saved_tensors_hooks(lambda t, shapes=shapes: shapes.append(t.shape) or t.detach().clone(), lambda t: t)
+
+        def saver(function, x, hooks=hooks):
+            with hooks if hooked else contextlib.nullcontext():
+                return SAVERS["selective"](function, x)
+
+        model.saver = saver
+        with scope(each):
+            results.append((step(model, images(), model.run), [list(shape) for shape in shapes]))
+    assert_agree(results[1], results[0])

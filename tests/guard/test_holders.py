@@ -36,6 +36,7 @@ WRITES = {
     "assignment": lambda t: t.__setitem__((1, 0), 7),
     "index_put_": lambda t: t.__setitem__(torch.tensor([1]), 7),
     "no_grad": torch.no_grad()(lambda t: t.zero_()),
+    "out": lambda t: torch.neg(t.data, out=t.detach()),
 }
 
 
@@ -89,9 +90,7 @@ def test_stocks_error_stands_where_a_hook_kept_the_tensor_itself(case, keep):
 @needs_watch
 def test_a_write_that_is_not_seen_coming_is_loud():
     with safe_ops.guard():
-        *_kept, loss = hook_and_write(
-            nn.Tanh(), DETACHED["detach"], lambda t: torch.neg(t.data, out=t.detach()), "output"
-        )
+        *_kept, loss = hook_and_write(nn.Tanh(), DETACHED["detach"], torch.inference_mode()(torch.zero_), "output")
     with pytest.raises(RuntimeError, match="a forward hook has kept"):
         loss.backward()
 
@@ -373,3 +372,79 @@ def test_a_function_gets_back_the_objects_that_it_saved():
     assert y.grad_fn.saved_tensors[3] is weight
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.cos())
     assert weight.main_grad == 1
+
+
+class ExpInPlace(torch.autograd.Function):
+    """Works in its input's memory, and returns that as the gradient, as fused losses do."""
+
+    @staticmethod
+    def forward(ctx, x, form):
+        ctx.form, ctx.result = form, x.exp_()
+        ctx.save_for_backward(x)
+        return x.sum()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return GRADIENTS[ctx.form](ctx, dy), None
+
+
+GRADIENTS = {
+    "written": lambda ctx, dy: ctx.saved_tensors[0].mul_(dy),
+    "as_it_is": lambda ctx, dy: ctx.saved_tensors[0],
+    "view": lambda ctx, dy: ctx.saved_tensors[0][None][0],
+    "attribute": lambda ctx, dy: ctx.result,
+}
+
+
+def with_hook_on_its_gradient(h):
+    z = h * 2
+    z.register_hook(lambda dy: dy * 3)
+    return z
+
+
+@pytest.mark.parametrize("beside", [True, False], ids=["accumulated", "alone"])
+@pytest.mark.parametrize("producer", [lambda x: x * 2, Cube.apply, with_hook_on_its_gradient])
+@pytest.mark.parametrize("form", GRADIENTS)
+def test_a_function_may_return_what_it_has_overwritten_as_a_gradient(form, producer, beside):
+    def gradient(exp):
+        torch.manual_seed(0)
+        x = leaf(4)
+        h = producer(x)
+        other = h.sin().sum() if beside else (h.detach() * x).sum()
+        return torch.autograd.grad(other + exp(h), x)
+
+    expected = gradient(lambda h: h.exp().sum())
+    with safe_ops.patch():
+        torch.testing.assert_close(gradient(lambda h: ExpInPlace.apply(h, form)), expected)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_late_read_is_loud_though_that_memory_has_become_a_gradient(reader):
+    with safe_ops.patch(), pytest.raises(RuntimeError, match="autograd had not saved it"):
+        h = leaf(4) + 1
+        (READERS[reader](h).sum() + h.sin().sum() + ExpInPlace.apply(h, "written")).backward()
+
+
+@pytest.mark.parametrize("collects", ["never", "before", "after", "often"])
+def test_hooks_run_with_the_collector_on_and_may_set_it_off(collects):
+    module, kept, thresholds = nn.Tanh(), [], gc.get_threshold()
+
+    def hook(_, inputs, output):
+        assert gc.isenabled()
+        if collects == "before":
+            gc.collect(0)
+        kept.append(output.detach())
+        if collects == "after":
+            gc.collect(0)
+
+    module.register_forward_hook(hook)
+    x, callbacks = leaf(3), list(gc.callbacks)
+    with safe_ops.patch():
+        gc.set_threshold(1 if collects == "often" else thresholds[0], 1 << 20)
+        try:
+            y = module(x)
+        finally:
+            gc.set_threshold(*thresholds)
+        y.mul_(2).sum().backward()
+    assert_same(kept, [x.detach().tanh()])
+    assert gc.callbacks == callbacks

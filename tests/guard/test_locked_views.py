@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support import growth, leaf, native, node_names
+from support import growth, leaf, native, needs_watch, node_names
 from support.sparing import Reverse
 from torch.utils.checkpoint import checkpoint
 
@@ -183,3 +183,68 @@ def test_a_functions_backward_does_not_reach_other_uses_of_its_input():
 def test_the_guard_alone_unlocks_nothing():
     with safe_ops.guard(), pytest.raises(RuntimeError, match=FORBIDDEN):
         (leaf(4) * 1).chunk(2)[0].mul_(2)
+
+
+PARTS = {
+    "unbind": (lambda t: t.unbind(1), lambda t: (t[:, 0], t[:, 1])),
+    "chunk": (lambda t: t.chunk(2, 1), lambda t: (t[:, :1], t[:, 1:])),
+    "views_of_a_split": (lambda t: [part.T for part in t.split([1, 1], 1)], lambda t: (t[:, :1].T, t[:, 1:].T)),
+}
+WRITES_TO_THE_BASE = {
+    "elsewhere": lambda path, t, value: path.__setitem__((slice(None), t + 1), value),
+    "everywhere": lambda path, t, value: path.add_(value[:, None]).relu_(),
+    "no_grad": torch.no_grad()(lambda path, t, value: path[:, t + 1].copy_(value)),
+    "detached": lambda path, t, value: torch.neg(value.detach(), out=path.detach()[:, t + 1]),
+    "foreach": torch.no_grad()(lambda path, t, value: torch._foreach_copy_([path[:, t + 1]], [value])),
+}
+
+
+@needs_watch
+@pytest.mark.parametrize("write", WRITES_TO_THE_BASE)
+@pytest.mark.parametrize("parts", PARTS)
+def test_the_outputs_of_a_split_outlast_a_write_to_their_base_as_slices_do(parts, write):
+    def gradient(take):
+        torch.manual_seed(0)
+        w, path, cost = leaf(2, 2), torch.zeros(3, 4, 2, dtype=torch.float64), 0
+        path[:, 0] = leaf(3, 2) @ w
+        for t in range(3):
+            a, b = take(path[:, t])
+            WRITES_TO_THE_BASE[write](path, t, torch.stack([(a + b).flatten(), (b - a).flatten()], 1) @ w)
+            cost = cost + (a.sin() * b).sum()
+        return torch.autograd.grad(cost + path.sum(), w)
+
+    with pytest.raises(RuntimeError, match=FORBIDDEN):
+        gradient(PARTS[parts][0])
+    with safe_ops.patch():
+        torch.testing.assert_close(*map(gradient, PARTS[parts]))
+
+
+@needs_watch
+def test_a_write_to_the_base_does_not_part_an_output_of_a_split_from_its_hook():
+    x, seen = leaf(4), []
+    with safe_ops.patch():
+        base = x * 1
+        part = base.chunk(2)[0]
+        part.register_hook(seen.append)
+        loss = part.sum() + base.mul_(3).sum()
+        with pytest.raises(RuntimeError, match=FORBIDDEN):
+            part.sum()
+    loss.backward()
+    assert [each.tolist() for each in seen] == [[1, 1]] and x.grad.tolist() == [4, 4, 3, 3]
+
+
+@needs_watch
+def test_a_write_to_the_base_of_a_split_harms_nobody_in_silence():
+    x, module, kept = leaf(4), torch.nn.Identity(), []
+    with safe_ops.patch(), pytest.raises(RuntimeError, match="autograd had not saved it"):
+        base = x * 1
+        part, other = base.chunk(2)[0], x[:2] * 1
+        other.register_hook(lambda dy, old=part.detach(): dy * old)  # noqa: B008
+        base += 1
+        (part + other).sum().backward()
+    module.register_forward_hook(lambda _, inputs, output: kept.append(output.detach()))
+    with safe_ops.patch(), pytest.raises(RuntimeError, match=FORBIDDEN):
+        base = module(x * 1)
+        part = base.chunk(2)[0]
+        base += 1
+        part.sum()

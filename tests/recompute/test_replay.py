@@ -276,3 +276,33 @@ def test_verifying_catches_a_write_that_nothing_else_can_see(verify):
 def test_an_unknown_level_is_refused(enter):
     with pytest.raises(ValueError, match="True, False or 'more'"):
         enter(recompute="most")
+
+
+NONE = torch.empty(0, dtype=torch.long)
+NO_WRITES = {
+    "max_norm": lambda x: F.embedding(torch.tensor([0]), x, max_norm=1e3),
+    "index": lambda x: x.index_fill_(0, NONE, 1),
+    "put_": lambda x: x.put_(NONE, x.new_empty(0)),
+    "random": lambda x: x[:0].normal_(),
+    "routed": lambda x: x[:0].add_(x[:0]).relu_(),
+    "itself": lambda x: x.__setitem__(slice(3), x[:3]),
+    "out": lambda x: torch.neg(x[:0], out=x[:0]),
+    "foreach": lambda x: torch._foreach_neg_([x[:0]]),
+}
+
+
+@pytest.mark.parametrize("then_written", [False, True])
+@pytest.mark.parametrize("write", NO_WRITES)
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, lambda x: x.cumsum(0)], ids=["parameter", "activation"])
+def test_a_write_that_changes_nothing_leaves_an_ingredient_usable(kind, write, then_written):
+    with safe_ops.patch():
+        x = kind(leaf(8, 8))
+        y = x.repeat(4, 1)
+        unpack = consume(y)
+    with torch.no_grad():
+        version = x._version
+        NO_WRITES[write](x)
+        assert x._version > version
+        if then_written:
+            x.zero_()
+    assert_same(unpack(), (y.detach(), 1))

@@ -1,0 +1,36 @@
+#include "exports.h"
+
+#include "../compat/autograd.h"
+#include "watch.h"
+
+namespace safe_ops::saved {
+namespace {
+
+int64_t references(const at::Tensor& tensor) {
+  return compat::native_references(tensor.unsafeGetTensorImpl());
+}
+
+// Only a tensor that needs no gradient can be exported itself. Each view holds its root.
+bool is_held(const at::Tensor& tensor, int64_t known) {
+  return !tensor.requires_grad() && references(tensor) > known;
+}
+
+}  // namespace
+
+bool may_be_exported(const at::Tensor& tensor, int64_t borrowed) {
+  if (is_held(tensor, borrowed)) return true;
+  const at::Tensor& root = root_of(tensor);
+  if (root.is_same(tensor)) return owners_of(storage_of(tensor)) > 1;
+  const bool accumulates = root.is_leaf() && torch::autograd::impl::try_get_grad_accumulator(root);
+  const int64_t views = root.requires_grad() ? references(root) - accumulates : 1;
+  return is_held(root, views) || owners_of(storage_of(tensor)) > views + root.is_alias_of(tensor);
+}
+
+bool may_be_exported(c10::StorageImpl* storage, const WeakTensor& root, const WeakTensor& view) {
+  const at::Tensor whole(root.lock()), part(view.lock());
+  const int64_t views = part.defined();
+  if (views && is_held(part, 1)) return true;
+  return (whole.defined() && is_held(whole, 1 + views)) || owners_of(storage) > whole.defined() + views;
+}
+
+}  // namespace safe_ops::saved
