@@ -30,9 +30,9 @@ def explain(*, quiet: bool = False) -> Iterator[Report]:
     try:
         with (
             compiled.examined(),
+            WriteMode(ledger),  # before the hooks, so that `patch` routes nothing under them
             hooks.installed(ledger),
             gradients.watched(ledger, calls),
-            WriteMode(ledger),
             calls,
         ):
             yield ledger.report

@@ -220,7 +220,8 @@ def _push_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
             loan.begin_replay()
     elif not _torch.is_in_backward():  # there it may be the replay of a forward pass that was in no scope
         top = stack[-1][0]
-        others.routes = top.routes if type(top) is Delegate else settings.route
+        routes = settings.converted or (settings.route and not others.intercepted)
+        others.routes = top.routes if type(top) is Delegate else routes
     others.pushed_at = next(_clock)
     _torch.push_hooks(*Delegate(others, settings).entry())
 

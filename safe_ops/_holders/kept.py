@@ -71,8 +71,8 @@ class _Census:
 
     def new_tensors(self) -> list[Tensor]:
         young = itertools.takewhile(lambda each: each is not self._marker, reversed(gc.get_objects(0)))
-        aged = [reference() for reference in self._aged]
-        return [each for each in [*young, *aged] if issubclass(type(each), Tensor)]
+        found: list[Any] = [*young, *(reference() for reference in self._aged)]
+        return [each for each in found if issubclass(type(each), Tensor)]
 
     def on_collection(self, phase: str, _: object) -> None:
         if phase == "start":
