@@ -12,4 +12,7 @@ void bind_stack(pybind11::module_& module);
 void bind_recipes(pybind11::module_& module);
 void bind_holders(pybind11::module_& module);
 
+// See saved::Host.
+bool python_alone_holds(const at::Tensor& parameter, int64_t count);
+
 }  // namespace safe_ops::python

@@ -192,6 +192,7 @@ std::vector<SavedVariable*> saved_variables_of(torch::autograd::Node& node) {
 void bind_hooks(py::module_& module) {
   saved::host.scope_of = &scope_of;
   saved::host.is_parameter = &is_parameter;
+  saved::host.python_alone_holds = &python_alone_holds;
   saved::host.is_distributed = &is_distributed;
   saved::host.saved_variables_of = &saved_variables_of;
   module.def("make_hooks", &make_hooks);

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "../saved/direct.h"
+#include "../saved/host.h"
 #include "../saved/reading.h"
 #include "policy.h"
 
@@ -48,7 +49,10 @@ Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64
       if (is_number(tensor)) {
         argument = number_in(tensor);
       } else {
-        add_ingredient(tensor, bytes, /*borrowed=*/i == 0 ? 2 : 3);
+        // Autocast casts a weight that was some other operator's argument.
+        const bool may_be_self =
+            i == 0 && !(op.operator_name().name == "aten::_to_copy" && saved::host.is_parameter(tensor));
+        add_ingredient(tensor, bytes, /*borrowed=*/may_be_self ? 2 : 3);
       }
     }
   }

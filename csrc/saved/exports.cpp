@@ -1,6 +1,7 @@
 #include "exports.h"
 
 #include "../compat/autograd.h"
+#include "host.h"
 #include "watch.h"
 
 namespace safe_ops::saved {
@@ -15,22 +16,28 @@ bool is_held(const at::Tensor& tensor, int64_t known) {
   return !tensor.requires_grad() && references(tensor) > known;
 }
 
+bool has_unknown_aliases(const at::Tensor& root, int64_t aliases) {
+  return aliases > 0 && !(root.defined() && host.is_parameter(root) && host.python_alone_holds(root, aliases));
+}
+
 }  // namespace
 
 bool may_be_exported(const at::Tensor& tensor, int64_t borrowed) {
   if (is_held(tensor, borrowed)) return true;
   const at::Tensor& root = root_of(tensor);
-  if (root.is_same(tensor)) return owners_of(storage_of(tensor)) > 1;
-  const bool accumulates = root.is_leaf() && torch::autograd::impl::try_get_grad_accumulator(root);
-  const int64_t views = root.requires_grad() ? references(root) - accumulates : 1;
-  return is_held(root, views) || owners_of(storage_of(tensor)) > views + root.is_alias_of(tensor);
+  int64_t views = tensor.is_view();
+  if (views && root.requires_grad())
+    views = references(root) - (root.is_leaf() && torch::autograd::impl::try_get_grad_accumulator(root));
+  if (views && is_held(root, views)) return true;
+  return has_unknown_aliases(root, owners_of(storage_of(tensor)) - views - root.is_alias_of(tensor));
 }
 
 bool may_be_exported(c10::StorageImpl* storage, const WeakTensor& root, const WeakTensor& view) {
   const at::Tensor whole(root.lock()), part(view.lock());
   const int64_t views = part.defined();
   if (views && is_held(part, 1)) return true;
-  return (whole.defined() && is_held(whole, 1 + views)) || owners_of(storage) > whole.defined() + views;
+  return (whole.defined() && is_held(whole, 1 + views)) ||
+         has_unknown_aliases(whole, owners_of(storage) - whole.defined() - views);
 }
 
 }  // namespace safe_ops::saved

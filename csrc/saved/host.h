@@ -18,6 +18,9 @@ struct Host {
   // Whether a tensor is an nn.Parameter, or a view of one. It needs no GIL.
   bool (*is_parameter)(const at::Tensor& tensor) = nullptr;
 
+  // Whether a parameter has that many detached aliases which nothing but Python holds.
+  bool (*python_alone_holds)(const at::Tensor& parameter, int64_t count) = nullptr;
+
   // Whether this process is in a process group.
   bool (*is_distributed)() = nullptr;
 

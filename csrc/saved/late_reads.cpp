@@ -49,7 +49,7 @@ bool is_gradient(const at::Tensor& tensor) {
 }
 
 void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reader, const char* op) {
-  if (!tensor.defined() || !is_ordinary(tensor) || is_gradient(tensor)) return;
+  if (!tensor.defined() || !is_ordinary(tensor) || tensor.numel() == 0 || is_gradient(tensor)) return;
   const int backward = torch::autograd::get_current_graph_task_id();
   Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage_of(tensor));

@@ -1,9 +1,11 @@
 """A write through DLPack, which nothing sees, never reaches a rebuilt tensor."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, consume, held_bytes, leaf, needs_watch
+from support import assert_same, consume, growth, held_bytes, leaf, native, needs_watch
 
 import safe_ops
 
@@ -80,3 +82,26 @@ def test_an_export_that_has_ended_costs_no_lasting_copy(ingredient):
         x = INGREDIENTS[ingredient]()
         _unpack = consume(x.repeat(1, 4))
         assert held_bytes(lambda: (export(x).sum().item(), leaf(2).sin())) < x.nbytes / 8
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("aged", [True, False])
+def test_a_state_dict_is_no_export_until_it_is_exported(aged, trained):
+    layer, x = torch.nn.Linear(64, 64).requires_grad_(trained), torch.randn(2, 64, requires_grad=True)
+
+    def rebuilds():
+        with safe_ops.patch(), torch.autocast("cpu"):
+            loss = layer(x).sum()
+        with growth(native.rebuilds) as rebuilt:
+            loss.backward()
+        return rebuilt()
+
+    for _ in range(2):
+        state = layer.state_dict()
+        if aged:
+            gc.collect(1)
+        assert rebuilds() == 1
+    alias = torch.from_dlpack(state["weight"])
+    assert rebuilds() == 0
+    del alias
+    assert rebuilds() == 1
