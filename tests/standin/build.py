@@ -33,7 +33,8 @@ def runtime():
     # Only Triton's wheel has the headers in crt/, which the runtime's own include.
     folders = [*sorted(SITE.glob("nvidia/*/include")), SITE / "triton/backends/nvidia/include"]
     options = [*(f"-isystem{folder}" for folder in folders), "-Wl,-soname,libcuda.so.1,--no-as-needed", str(driver())]
-    library = _build("libcuda.so.1", [HERE / "runtime.cpp", HERE / "libraries.cpp"], *options, generate=_stubs)
+    sources = [HERE / f"{name}.cpp" for name in ("runtime", "libraries", "rnn")]
+    library = _build("libcuda.so.1", sources, *options, generate=_stubs)
     with contextlib.suppress(FileExistsError):
         library.with_suffix("").symlink_to(library.name)  # the name by which an older Triton links it
     return library
@@ -43,7 +44,8 @@ def _symbols(*arguments):
     listing = subprocess.run(
         ["nm", "--dynamic", "--format=posix", *arguments], capture_output=True, text=True, check=True
     )
-    return set(re.findall(r"^(?:__cuda|cuda|cudnn|cublas|nccl|cu)[A-Z]\w+", listing.stdout, re.MULTILINE))
+    prefixes = "__cuda|cuda|cudnn|cublas|cufft|cusolver|cusparse|nccl|cu"
+    return set(re.findall(rf"^(?:{prefixes})[A-Z]\w+", listing.stdout, re.MULTILINE))
 
 
 def _stubs():
@@ -52,11 +54,22 @@ def _stubs():
     wanted = _symbols("--undefined-only", *(SITE / "torch/lib").glob("lib*.so")) - ours
     for source in SITE.glob("triton/backends/nvidia/driver.*"):
         wanted |= set(re.findall(r"\bcu[A-Z]\w+", source.read_text())) - ours
-    bodies = {name: "*first = first; " if "Create" in name else "" for name in sorted(wanted)}
-    return "".join(
-        f'extern "C" __attribute__((weak)) int {name}(void** first) {{ {body}return 0; }}\n'
-        for name, body in bodies.items()
-    )
+    libraries = ("cudnn", "cufft", "cusolver", "cusparse")
+    headers = "".join(path.read_text() for each in libraries for path in SITE.glob(f"nvidia/*/include/{each}*.h"))
+    declared = dict(re.findall(r"\b(cu\w+)\s*\(([^()]*)\)\s*;", re.sub(r"(?s)/\*.*?\*/", "", headers)))
+    return "".join(_stub(name, declared.get(name, "")) for name in sorted(wanted))
+
+
+def _stub(name, parameters):
+    """It answers 0 for the size of each workspace among the `parameters` that it is declared with."""
+    # Floating-point numbers are passed in registers of their own, so they do not move the other arguments.
+    words = [each for each in parameters.split(",") if not re.search(r"\b(float|double)\s+\w", each)]
+    body = "*(void**)a0 = a0; " if "Create" in name else ""
+    for index, word in enumerate(words):
+        if size := re.match(r"\s*(size_t|int(?=\s*\*\s*([lL]work|pBufferSize)))\s*\*", word):
+            body += f"if (a{index}) *({size[1].replace('size_t', 'long')}*)a{index} = 0; "
+    arguments = ", ".join(f"void* a{index}" for index in range(len(words)))
+    return f'extern "C" __attribute__((weak)) int {name}({arguments}) {{ {body}return 0; }}\n'
 
 
 def _build(name, sources, *options, generate=None):

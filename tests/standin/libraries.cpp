@@ -1,8 +1,9 @@
-// What PyTorch needs to hear from cuDNN, cuBLAS and NCCL. None of them computes anything or wants a workspace.
+// What PyTorch needs to hear from NVIDIA's libraries. None of them computes anything or wants a workspace.
 #include <cudnn_graph.h>
 
 #include <cstdlib>
 
+#include "answer.h"
 #include "controls.h"
 
 struct cudnnContext {
@@ -12,12 +13,6 @@ struct cudnnContext {
 namespace {
 
 thread_local std::string operands;  // of the convolution that is about to run
-
-template <class T, class Value>
-cudnnStatus_t answer(T* place, Value value) {
-  if (place) *place = T(value);
-  return CUDNN_STATUS_SUCCESS;
-}
 
 using Any = void*;
 
@@ -72,27 +67,31 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   return CUDNN_STATUS_SUCCESS;
 }
 
-int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Any, Any, Any, Any, Any, Any, Any, Any, size_t* bytes) {
-  return answer(bytes, 0);
-}
-int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, size_t* bytes) {
-  return answer(bytes, 0);
-}
-int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Any, Any, Any, Any, Any, size_t* bytes) {
-  return answer(bytes, 0);
-}
-
 size_t cublasLtGetVersion() {
   return 10 * CUDART_VERSION;
 }
 int cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any, int* found) {
   return answer(found, 1);
 }
+int cublasSgeqrfBatched(Any, int, int, Any, int, Any, int* error) {
+  return answer(error, 0);
+}
+int cublasSgelsBatched(Any, int, int, int, int, Any, int, Any, int, int* error) {
+  return answer(error, 0);
+}
 int cublasGetMathMode(Any, int* mode) {
   return answer(mode, 0);
 }
 int cublasGetPointerMode_v2(Any, int* mode) {
   return answer(mode, 0);
+}
+
+// The build's bodies for the names with "Create" in them would store a pointer through their first argument.
+int cufftCreate(int* plan) {
+  return answer(plan, 1);
+}
+int cusparseCreateIdentityPermutation() {
+  return 0;
 }
 
 int ncclGetVersion(int* version) {

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -21,7 +22,9 @@ struct CUevent_st : CUstream_st {};
 
 namespace {
 
-constexpr int kMajor = 8, kMultiprocessors = 108;  // an A100
+// An A100, or an H100 under STANDIN_HOPPER, for which PyTorch has other kernels, such as those for float8.
+const int kMajor = std::getenv("STANDIN_HOPPER") ? 9 : 8;
+constexpr int kMultiprocessors = 108;
 constexpr int kMostThreadsAttribute = 0;
 constexpr size_t kMemory = size_t(80) << 30;
 
