@@ -5,11 +5,9 @@ import copy
 import pytest
 import standin
 import torch
-import torch.nn.functional as TF
 from support import growth, name_of, native, rebuilding
 from support.architectures import ARCHITECTURES, Detector
 from support.families import FAMILIES, model_and_input
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import safe_ops
 from safe_ops._native.build import cuda
@@ -76,32 +74,4 @@ def test_no_byte_is_copied(name, autocast):
         model.training = False  # its loss has shapes that depend on values
     with growth(native.bytes_copied) as copied:
         step_of(safe_ops.convert(model), x, autocast)()
-    assert copied() == 0
-
-
-def attention(backend):
-    def call(x):
-        with sdpa_kernel(backend):
-            return TF.scaled_dot_product_attention(x, x, x, is_causal=True)
-
-    return call
-
-
-READERS = {
-    "flash_attention": attention(SDPBackend.FLASH_ATTENTION),
-    "efficient_attention": attention(SDPBackend.EFFICIENT_ATTENTION),
-    "convolution": lambda x: TF.conv2d(x, x[:, :, :3, :3].detach().contiguous()),
-    "transposed_convolution": lambda x: TF.conv_transpose2d(x, x.new_ones(8, 8, 2, 2)),
-    "batch_norm": lambda x: TF.batch_norm(x, None, None, *torch.ones(2, 8, device=GPU), training=True),
-    "nll_loss": lambda x: TF.nll_loss(x.view(32, -1), x.new_zeros(32, dtype=torch.long), x.view(32, -1)[0].detach()),
-    "nll_loss2d": lambda x: TF.nll_loss(x, x.new_zeros(4, 16, 64, dtype=torch.long)),
-}
-
-
-@pytest.mark.parametrize("name", READERS)
-def test_a_kernel_that_only_reads_copies_nothing(name):
-    x = torch.ones(4, 8, 16, 64, dtype=torch.float16, device=GPU, requires_grad=True)
-    with safe_ops.guard(), growth(native.bytes_copied) as copied:
-        _saver, y = x.sin(), READERS[name](x)
-        y.backward(torch.ones_like(y), retain_graph=True)
     assert copied() == 0

@@ -10,7 +10,6 @@ import sys
 import warnings
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import safe_ops
@@ -84,6 +83,8 @@ def replayed(op):
 
 
 def findings(part, parts, limit):
+    from torch.testing._internal.common_methods_invocations import op_db
+
     wrong, copying, compared = set(), set(), 0
     for op in op_db[part::parts]:
         if not op.supports_autograd or torch.float32 not in op.supported_backward_dtypes("cpu"):
