@@ -1,7 +1,13 @@
 // GroupNorm, and InstanceNorm, whose groups are single channels: which calls have a kernel, and the result's layout.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/group_norm.h>
+#include <ATen/ops/instance_norm.h>
+#include <ATen/ops/ones.h>
+
+#include <atomic>
 
 #include "../autograd/function.h"
+#include "../saved/direct.h"
 #include "norm.h"
 
 namespace safe_ops::ops {
@@ -18,6 +24,38 @@ bool has_group_kernel(const Tensor& input, const NormArguments& args) {
   const int64_t planes = input.size(0) * input.size(1);
   if (planes > kManyTinyPlanes && input.numel() < planes * kTinyPlane) return false;
   return operands_fit(input, args);
+}
+
+// The calls for which stock may choose a different layout. The last two are InstanceNorm's with running statistics.
+enum Call { kGroups, kInstances, kUpdating, kFrozen, kCalls };
+
+// It depends on the device and on the version of torch, so stock is asked once, with a tiny tensor.
+bool stock_keeps_channels_last(Call call, c10::Device device) {
+  enum Answer { kUnknown, kKeeps, kDrops };
+  static std::atomic<Answer> answers[kCalls][2];
+  std::atomic<Answer>& answer = answers[call][device.is_cuda()];
+  if (answer == kUnknown) {
+    const saved::DirectDispatch direct;
+    const at::DisableRecordFunctionGuard unrecorded;
+    const auto ones = [&](c10::IntArrayRef sizes) { return at::ones(sizes, at::device(device).dtype(at::kFloat)); };
+    const auto statistic = [&] { return call == kInstances ? Tensor() : ones(2); };
+    const Tensor x = ones({2, 2, 2, 2}).permute({0, 3, 1, 2});
+    const Tensor y = call == kGroups ? at::group_norm(x, 1)
+                                     : at::instance_norm(x, {}, {}, statistic(), statistic(), call != kFrozen,
+                                                         /*momentum=*/0.1, /*eps=*/1e-5, /*cudnn_enabled=*/false);
+    answer = y.is_contiguous() ? kDrops : kKeeps;
+  }
+  return answer == kKeeps;
+}
+
+// That of stock's output and of its gradient. There is none where a GPU's would be channels_last, which our kernels
+// cannot group. Stock's own then does better than ours would between two copies.
+std::optional<at::MemoryFormat> output_format(Call call, const Tensor& input) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  if (format == at::MemoryFormat::Contiguous || !stock_keeps_channels_last(call, input.device()))
+    return at::MemoryFormat::Contiguous;
+  if (backend_for(input.device())->takes_groups_last()) return format;
+  return input.is_cuda() ? std::nullopt : std::optional(at::MemoryFormat::Contiguous);  // the tests' CUDA on a CPU
 }
 
 // A copy is recorded, and kept in the input's place, so that backward need not make it again.
@@ -63,20 +101,22 @@ Tensor group_norm(const Tensor& input, int64_t groups, const NormArguments& args
   for (const Tensor* parameter : {&args.weight, &args.bias}) {  // only on the CPU does stock let them be wider
     if (input.is_cuda() && parameter->defined() && parameter->dtype() != input.dtype()) return {};
   }
+  const auto format = output_format(kGroups, input);
+  if (!format) return {};
   RECORD_FUNCTION("safe_ops::group_norm_act", c10::ArrayRef<const c10::IValue>());
-  const bool keeps_format = backend_for(input.device())->takes_groups_last();
-  const auto format = keeps_format ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
-  return normalize_in(format, "SafeGroupNorm", input, groups, args).output;
+  return normalize_in(*format, "SafeGroupNorm", input, groups, args).output;
 }
 
 Tensor instance_norm(const Tensor& input, const NormArguments& args) {
   if (!has_group_kernel(input, args) || (args.training && input.numel() == input.size(0) * input.size(1))) return {};
   const bool updates = args.training && args.running_mean.defined();
   if (updates && (args.running_mean.is_inference() || args.running_var.is_inference())) return {};
+  const auto format = output_format(updates ? kUpdating : args.training ? kInstances : kFrozen, input);
+  if (!format) return {};
   RECORD_FUNCTION("safe_ops::instance_norm_act", c10::ArrayRef<const c10::IValue>());
   NormArguments own = args;
   if (updates) own.running_mean = own.running_var = Tensor();
-  const Normalized result = normalize_in(at::MemoryFormat::Contiguous, "SafeInstanceNorm", input, input.size(1), own);
+  const Normalized result = normalize_in(*format, "SafeInstanceNorm", input, input.size(1), own);
   if (updates) update_running(args, result.constants, input);
   return result.output;
 }

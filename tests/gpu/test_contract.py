@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import subprocess
+import sys
 
 import pytest
 import standin
 import torch
 import torch.nn.functional as TF
-from support import DTYPES, growth, name_of, native
+from support import DTYPES, ROOT, growth, name_of, native
 
 import safe_ops
 from safe_ops._tools import cli
@@ -48,6 +50,14 @@ def test_the_output_has_stocks_strides(dtype, arrangement):
         assert ours.stride() == stock.stride(), (training, affine, cudnn)
 
 
+def strides_and_dtype(y, x):
+    """Those of the output, and of the input's gradient for two layouts of the output's."""
+    seeds = torch.ones_like(x, dtype=y.dtype), y.new_ones(x.shape)
+    gradients = [torch.autograd.grad(y, x, seed, retain_graph=True)[0] for seed in seeds]
+    # The strides that stock's gradient has in dimensions of size 1 differ between versions, and place no element.
+    return y.stride(), y.dtype, [gradient.squeeze().stride() for gradient in gradients]
+
+
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
 @pytest.mark.parametrize("autocast", [False, True])
@@ -63,7 +73,52 @@ def test_groups_and_instances_have_stocks_strides_and_dtypes(autocast, dtype, ar
                 routed = call(TF)
         for result in (ours, routed):
             assert result.grad_fn.name().startswith(("SafeGroupNorm", "SafeInstanceNorm"))
-            assert (result.stride(), result.dtype) == (stock.stride(), stock.dtype)
+            actual, expected = strides_and_dtype(result, x), strides_and_dtype(stock, x)
+            assert actual == expected
+
+
+NEWER_TORCH = """
+import torch, torch.nn.functional as TF, safe_ops
+
+# The layouts of a torch whose GroupNorm keeps channels_last on a GPU, and whose InstanceNorm calls that if it can.
+def like(x):
+    return torch.empty_like(x, memory_format=torch._prims_common.suggest_memory_format(x))
+
+def instance_norm(x, weight, bias, mean, *others):
+    return TF.group_norm(x, x.size(1), weight, bias) if mean is None else TF.batch_norm(x.contiguous(), mean, others[0])
+
+library = torch.library.Library("aten", "IMPL")
+library.impl("native_group_norm", lambda x, *_: (like(x), x.new_empty(0), x.new_empty(0)), "CUDA")
+library.impl("native_group_norm_backward", lambda dy, x, *_: (like(x), None, None), "CUDA")
+library.impl("instance_norm", instance_norm, "CompositeImplicitAutograd")
+
+for device in ("cuda", "cpu"):
+    for shape in [(4, 8, 5, 6), (4, 8, 3, 5, 6)]:
+        running = [torch.ones(8, device=device) for _ in range(2)]
+        for order in (1, -1):
+            x = torch.randn(shape).movedim(1, order).contiguous().movedim(order, 1).to(device).requires_grad_()
+            for name, call in {
+                "groups": lambda library: library.group_norm(x, 2),
+                "instances": lambda library: library.instance_norm(x),
+                "frozen": lambda library: library.instance_norm(x, *running, use_input_stats=False),
+            }.items():
+                with safe_ops.patch():
+                    routed = call(TF)
+                results = [call(TF), call(safe_ops.functional), routed]
+                gradients = [torch.autograd.grad(y, x, torch.ones(shape, device=device))[0] for y in results]
+                stays_last = order == -1 and name != "frozen"
+                expected = x if stays_last else x.contiguous()
+                assert {each.stride() for each in results + gradients} == {expected.stride()}
+                assert {"Safe" in y.grad_fn.name() for y in results[1:]} == {not (stays_last and x.is_cuda)}
+                if device == "cpu":
+                    torch.testing.assert_close(results[1:] + gradients[1:], results[:1] * 2 + gradients[:1] * 2)
+"""
+
+
+def test_groups_and_instances_keep_channels_last_where_stocks_do():
+    """Stock is asked only once, so this takes a process of its own."""
+    result = subprocess.run([sys.executable, "-c", NEWER_TORCH], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("arrangement", ["sequence", "channels_first", "channels_between", "transposed_matrix"])
