@@ -7,6 +7,7 @@
 
 #include "../launch/devices.h"
 #include "../saved/reading.h"
+#include "../saved/watch.h"
 #include "in_front.h"
 #include "intercept.h"
 
@@ -154,6 +155,18 @@ class ReadingKernel final : public c10::OperatorKernel {
   Arguments marked_, unmarked_;
 };
 
+// flatten_parameters() takes the weights' addresses in Python, and then has this move them to a new buffer. Backward
+// keeps the old buffer, as on stock, and needs no copy of it as well.
+void flatten_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  saved::Reading reading;
+  for (const Tensor& weight : torch::jit::peek(*stack, 0, op.schema().arguments().size()).toTensorVector()) {
+    if (!is_ordinary(weight)) continue;
+    saved::forget_access(weight);
+    reading.add(weight);
+  }
+  op.redispatchBoxed(to_backend(keys), stack);
+}
+
 // While it traces, PyTorch has Python kernels of its own for the RNNs, which one of ours in front must not hide.
 c10::DispatchKeySet to_composite(c10::DispatchKeySet keys) {
   return to_stock(keys) | (keys & c10::DispatchKeySet(c10::DispatchKey::PythonDispatcher));
@@ -164,6 +177,7 @@ c10::DispatchKeySet to_composite(c10::DispatchKeySet keys) {
 void observe_readers(torch::Library& below) {
   std::unordered_map<std::string, const Reader*> by_name;
   for (const Reader& reader : kReaders) by_name.emplace(c10::str("aten::", reader.name), &reader);
+  below.impl("_cudnn_rnn_flatten_weight", torch::CppFunction::makeFromBoxedFunction<&flatten_weights>());
   torch::Library& in_front = library_at(c10::DispatchKey::AutogradCUDA);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto found = by_name.find(name.name);

@@ -289,6 +289,17 @@ void expect_write(const Tensor& tensor) {
   unconfirmed.erase(std::remove_if(unconfirmed.begin() + earlier, unconfirmed.end(), is_exact), unconfirmed.end());
 }
 
+void forget_access(const Tensor& tensor) {
+  for (const auto& copied : std::vector(unconfirmed)) {
+    const auto watch = copied.lock();
+    if (!watch || !watch->live_.is_alias_of(tensor)) continue;
+    const int64_t times_armed = watch->times_armed_;
+    watch->drop_needless_copy();
+    const Lock held = lock_barriers();
+    watch->times_armed_ = times_armed;
+  }
+}
+
 void give_up_barrier(const Tensor& tensor) {
   Lock held = lock_barriers();
   Barrier* barrier = Barrier::find(storage_of(tensor));

@@ -55,6 +55,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
  private:
   friend class Barrier;
   friend void expect_write(const Tensor&);
+  friend void forget_access(const Tensor&);
   friend void note_no_write(c10::StorageImpl*, uint32_t, uint32_t);
 
   // Joins the storage's barrier, and says whether the watch is armed.
@@ -108,6 +109,9 @@ void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after);
 
 // Announces a write that another stream or thread will make at some later time. Until then a copy would look needless.
 void expect_write(const Tensor& tensor);
+
+// Takes back this thread's last mutable access to a tensor that is about to move to other memory with its values.
+void forget_access(const Tensor& tensor);
 
 // Makes a storage's watches copy now, and frees its callback for another use.
 void give_up_barrier(const Tensor& tensor);

@@ -57,6 +57,12 @@ def test_an_rnn_that_is_called_in_a_loop_holds_what_stocks_does(kind, dropout):
     assert held_by_a_loop(layer, safe_ops.patch()) == held_by_a_loop(layer, contextlib.nullcontext())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="before 2.13, moving a saved tensor with set_ copies it")
+def test_an_rnn_that_is_flattened_before_each_call_holds_what_stocks_does():
+    layer = torch.nn.LSTM(64, 64).cuda()
+    assert held_by_a_loop(layer, safe_ops.patch(), True) == held_by_a_loop(layer, contextlib.nullcontext(), True)
+
+
 def test_tracing_still_finds_pytorchs_own_decomposition_of_an_rnn():
     layer, x = torch.nn.LSTM(8, 8).cuda(), torch.ones(2, 2, 8, device="cuda")
     with safe_ops.guard():
