@@ -9,7 +9,7 @@ import sys
 import pytest
 import standin
 import torch
-from support import ROOT, growth, native
+from support import ROOT, assert_same, growth, native
 
 import safe_ops
 
@@ -108,3 +108,39 @@ def test_running_statistics_set_off_their_barrier_even_if_something_read_shares_
 def test_an_out_argument_sets_off_its_barrier():
     a, out = torch.ones(32, 32, dtype=torch.int8, device="cuda"), torch.ones(32, 32, dtype=torch.int32, device="cuda")
     assert bytes_copied_by(lambda: torch._int_mm(a, a.T, out=out), a, out) == out.nbytes
+
+
+def on_cpu(tensors):
+    return [tensor.detach().cpu() for tensor in tensors]
+
+
+@pytest.mark.filterwarnings("ignore:safe_ops")
+@pytest.mark.parametrize("flattens", [False, True])
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_an_rnn_whose_optimizer_steps_before_backward_has_the_old_weights_in_every_saved_tensor(kind, flattens):
+    """Backward computes with the flat buffer alone, which is an alias with a version counter of its own."""
+    layer, x = kind(8, 8, num_layers=2), torch.ones(2, 2, 8, device="cuda")
+    weights = [weight.clone() for weight in on_cpu(layer.parameters())]
+    optimizer, outputs = torch.optim.SGD(layer.cuda().parameters(), lr=0.1), []
+    with safe_ops.guard(parameters="allow"):
+        for _ in range(3):
+            if flattens:
+                layer.flatten_parameters()
+            outputs.append(layer(x)[0])
+        (buffer,) = on_cpu([outputs[-1].grad_fn._saved_result4])
+        for weight in layer.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        for weight in layer.parameters():
+            weight.detach().copy_(torch.zeros(weight.shape))  # a write that the stand-in carries out too
+        outputs.append(layer(x)[0])  # a later save must not make the buffer's copy look needless
+    assert_same(buffer.sort().values, torch.cat([weight.flatten() for weight in weights]).sort().values)
+    for y in outputs[:-1]:
+        assert_same(on_cpu(y.grad_fn._saved_weight), weights)
+        assert_same(y.grad_fn._saved_result4.cpu(), buffer)
+    assert not outputs[-1].grad_fn._saved_result4.cpu().any()
+    if standin.IS_THE_GPU:
+        with standin.trace() as works:
+            outputs[0].backward(torch.ones_like(outputs[0]))
+        (read,) = [work.addresses for work in works if work.name == "rnn_backward"]
+        assert read != [layer.weight_ih_l0.data_ptr()]
