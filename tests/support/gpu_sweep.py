@@ -71,7 +71,8 @@ def pytorchs_calls(limit):
                 x = sample.input
                 variants = [(op, x)]
                 if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-                    variants += [(functools.partial(in_place, op), x)] * bool(op.inplace_variant)
+                    if op.inplace_variant and not sample.broadcasts_input:
+                        variants.append((functools.partial(in_place, op), x))
                     variants += [(op, channels_last(x.detach()).requires_grad_(x.requires_grad))] if x.ndim > 3 else []
                 for function, input in variants:
                     written = written_bytes(op, (input, sample.args, sample.kwargs))
