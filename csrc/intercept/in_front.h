@@ -11,9 +11,11 @@
 namespace safe_ops::intercept {
 
 // Stock registers its autograd kernels for all back ends at once, and ours take the CPU's and the GPU's entries.
-// The entry for "other" back ends still leads to stock's, which goes on by the tensors' real back end.
+// The entry for "other" back ends still leads to stock's, which goes on by the tensors' real back end. While it
+// traces, PyTorch has Python kernels for some operators, which one of ours in front must not hide.
 inline c10::DispatchKeySet to_stock(c10::DispatchKeySet keys) {
-  return (keys & c10::after_autograd_keyset).add(c10::DispatchKey::AutogradOther);
+  return (keys & c10::after_autograd_keyset.add(c10::DispatchKey::PythonDispatcher))
+      .add(c10::DispatchKey::AutogradOther);
 }
 
 inline torch::Library& library_at(c10::DispatchKey key, const char* name_space = "aten") {

@@ -167,11 +167,6 @@ void flatten_weights(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
   op.redispatchBoxed(to_backend(keys), stack);
 }
 
-// While it traces, PyTorch has Python kernels of its own for the RNNs, which one of ours in front must not hide.
-c10::DispatchKeySet to_composite(c10::DispatchKeySet keys) {
-  return to_stock(keys) | (keys & c10::DispatchKeySet(c10::DispatchKey::PythonDispatcher));
-}
-
 }  // namespace
 
 void observe_readers(torch::Library& below) {
@@ -191,7 +186,7 @@ void observe_readers(torch::Library& below) {
     // A composite operator runs in autograd's place, and gets below it only in inference mode.
     if (!op->hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
         op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
-      add(in_front, &to_composite);
+      add(in_front, &to_stock);
   }
 }
 
