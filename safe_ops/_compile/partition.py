@@ -6,6 +6,7 @@ and repeatable is first marked as one that must not run again.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._torch import compiler, patches
+from .exposed import Backward, lineage, name_of, with_copies
 
 # Part of the key of the compiler's caches: raise it with any change to what is chosen here.
-_VERSION = 1
+_VERSION = 2
 
 
 class _Allowance(NamedTuple):
@@ -36,16 +38,11 @@ _CHEAP |= {"aten::copy", "aten::select_scatter", "aten::slice_scatter"}  # what 
 _MATRIX_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
 
 
-def _name(node: fx.Node) -> str:
-    """The operator's, without its overload."""
-    return node.target.name().partition(".")[0] if hasattr(node.target, "name") else ""
-
-
 def _is_product(node: fx.Node, most_terms: float) -> bool:
     arguments: Any = node.args
-    if _name(node) in _MATRIX_PRODUCTS:
+    if name_of(node) in _MATRIX_PRODUCTS:
         terms = arguments[-1].meta["val"].shape[-2]
-    elif _name(node) == "aten::convolution":
+    elif name_of(node) == "aten::convolution":
         weight, transposed = arguments[1].meta["val"].shape, arguments[6]
         terms = weight[0 if transposed else 1] * math.prod(weight[2:])
     else:
@@ -55,15 +52,13 @@ def _is_product(node: fx.Node, most_terms: float) -> bool:
 
 def _forbid(graph: fx.Graph, most_terms: float) -> None:
     known = compiler.partitioner_operators()
-    overwritten = {node.args[0] for node in graph.nodes if _name(node) == "aten::copy_"}
+    overwritten = {node.args[0] for node in graph.nodes if name_of(node) == "aten::copy_"}
     for node in graph.nodes:
         if node.op != "call_function":
             continue
-        reads_overwritten = not overwritten.isdisjoint(node.all_input_nodes)
-        if reads_overwritten and known.is_view(node):
-            overwritten.add(node)
+        reads_overwritten = any(lineage(operand)[-1] in overwritten for operand in node.all_input_nodes)
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_cheap = known.is_recomputable(node) or _name(node) in _CHEAP or _is_product(node, most_terms)
+        is_cheap = known.is_recomputable(node) or name_of(node) in _CHEAP or _is_product(node, most_terms)
         if reads_overwritten or is_random or not is_cheap:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)  # a checkpoint's own choice stands
 
@@ -80,6 +75,13 @@ def recomputing(level: object) -> Iterator[None]:
     def choose(graph: fx.Graph, facts: Any, memory_budget: float = 1) -> Any:
         if memory_budget != 1 or settings.aggressive_recomputation:  # the user's
             return stock(graph, facts, memory_budget)
+        usual = Backward(facts.required_bw_nodes, stock(graph, facts, 1))
+        # The partitioner takes parameters and buffers to be free to save. Those that would be copied are not.
+        free = [node for node in facts.static_lifetime_input_nodes if usual.reads(node)]
+        saved = save_less(graph, dataclasses.replace(facts, static_lifetime_input_nodes=set(free)))
+        return with_copies(graph, Backward(facts.required_bw_nodes, saved), usual)
+
+    def save_less(graph: fx.Graph, facts: Any) -> Any:
         terms, share = _ALLOWANCES[level]
         _forbid(graph, terms)
         with settings.patch(aggressive_recomputation=True):

@@ -165,6 +165,103 @@ def test_backward_never_reads_a_buffer_that_forward_has_updated(backend, level):
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+def product(x, y):
+    return (x @ y.flatten(0, -2).T).sin().sum()
+
+
+def convolved(x, first, second):
+    return nn.functional.conv1d(nn.functional.conv1d(x, first).sin(), second).sin().sum()
+
+
+# Each takes `x`, which needs a gradient, and `held`. Stock's backward does not read `held[32:]`, and ours could.
+REREADS = {
+    "cat": lambda x, held: product(x, torch.cat([x.detach(), held])),
+    "bias": lambda x, held: product(x, x.sin()[:, None] + held[32:]),
+    "other part": lambda x, held: product(x, held[:32]) + product(x, torch.cat([x.detach(), held[32:]])),
+    "split": lambda x, held: product(x, torch.cat([x.detach(), *held.split([40, 24])])),
+    "windows": lambda x, held: product(x, torch.cat([x.detach(), held[32:, 1:].flatten().unfold(0, 8, 3)])),
+    "strided": lambda x, held: product(x, torch.cat([x.detach(), held[32:].as_strided((30, 8), (7, 1), 260)])),
+    "first weight": lambda x, held: convolved(torch.ones(4, 8, 99).double(), held[..., None], x.T[..., None]),
+}
+
+WRITES = {
+    "data": lambda held: held.data,
+    "numpy": lambda held: torch.from_numpy(held.detach().numpy()),
+    "dlpack": lambda held: torch.from_dlpack(held.detach()),
+    "ordinary": lambda held: held.detach(),
+}
+
+
+class Rereading(nn.Module):
+    def __init__(self, compute, held, kind):
+        super().__init__()
+        self.compute = compute
+        kinds = {"buffer": nn.Buffer, "parameter": nn.Parameter, "attribute": lambda held: held}
+        self.held = kinds[kind](held) if kind in kinds else None
+
+    def forward(self, x, held):
+        return self.compute(x, held if self.held is None else self.held)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "inductor"),
+    [
+        *((name, "buffer", False) for name in REREADS),
+        *(("bias", kind, False) for kind in ("parameter", "attribute", "input")),
+        ("cat", "buffer", True),
+    ],
+)
+def test_a_later_write_harms_nothing_that_stock_does_not_read(backend, name, kind, inductor):
+    x, held = leaf(64, 8), torch.randn(64, 8, dtype=torch.float64)
+    model = Rereading(REREADS[name], held, kind)
+    held, backend = held if model.held is None else model.held, "inductor" if inductor else backend
+
+    def outcome(call, write):
+        target = WRITES[write](held)[32:]
+        expected, loss = torch.autograd.grad(REREADS[name](x, held), x), call(x, held)
+        target.copy_(torch.randn_like(target))
+        try:
+            return torch.allclose(*torch.autograd.grad(loss, x), *expected)
+        except RuntimeError as error:
+            return CONFLICT in str(error) and "raises"
+
+    def outcomes():
+        call = torch.compile(lambda *inputs: model(*inputs), backend=backend, fullgraph=True)  # it opens no guard
+        return [outcome(call, write) for write in WRITES]
+
+    stock = outcomes()
+    assert stock[:3] == [True] * 3
+    safe_ops.convert(model)
+    assert outcomes() in (stock, [True] * 4)
+
+
+@sees_our_forward
+def test_a_result_may_be_written_and_is_still_a_view(backend):
+    class Returning(nn.Module):
+        def forward(self, x, held):
+            total, part = x.detach().cumsum(0), held[8:]
+            return product(x, torch.cat([total, total * 2, part, part * 2])), total, part
+
+    x, held, model = leaf(64, 8), torch.randn(64, 8, dtype=torch.float64), safe_ops.convert(Returning())
+    expected = torch.autograd.grad(Returning()(x, held)[0], x)
+    loss, total, part = torch.compile(lambda *inputs: model(*inputs), backend=backend, fullgraph=True)(x, held)
+    total.zero_(), part.zero_()
+    assert held[8:].abs().sum() == 0 < held[:8].abs().min()
+    assert_agree(torch.autograd.grad(loss, x), expected)
+
+
+def test_a_copy_is_made_only_where_it_is_smaller_than_what_it_replaces(backend):
+    def kept_by(compute):
+        torch.compiler.reset()
+        model = safe_ops.convert(Rereading(compute, torch.randn(4096, 16, dtype=torch.float64), "buffer"))
+        call = torch.compile(model, backend=backend, fullgraph=True)
+        return kept(lambda x: call(x, None))
+
+    weight = leaf(16, 16)
+    assert kept_by(lambda x, held: ((x + held[0]) @ weight + (x - held[1]) @ weight).sum()) < 1.1  # stock keeps 2
+    assert kept_by(lambda x, held: (held[x.detach().argmax(-1)] @ weight).sum()) < 1.1  # the buffer would be 8
+
+
 def test_the_cache_on_disk_keeps_the_levels_apart():
     class Wave(nn.Module):
         def forward(self, x):
