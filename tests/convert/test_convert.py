@@ -13,6 +13,7 @@ from torch import nn
 
 import safe_ops
 from safe_ops import convert, revert, summary
+from safe_ops._guard import scope
 
 
 def small():
@@ -279,3 +280,32 @@ def test_converting_the_front_of_a_trainer_warns():
     convert(Frozen(nn.ReLU()))
     with pytest.warns(UserWarning, match=r"Facade.train\(\) starts a trainer.*patch"):
         convert(Facade(nn.ReLU()))
+
+
+each_entry = pytest.mark.parametrize("name", ["convert", "patch"])
+
+
+def level_taken(name, value):
+    class Probe(nn.Module):
+        def forward(self):
+            return scope.current().recompute
+
+    if name == "convert":
+        return convert(Probe(), recompute=value)()
+    with safe_ops.patch(recompute=value):
+        return Probe()()
+
+
+@each_entry
+@pytest.mark.parametrize("value", [0.3, 1.0, 0.0, 2, -1, 20 * 2**30, None, ["more"]], ids=str)
+def test_a_value_that_is_no_level_warns_at_the_callers_line(name, value):
+    with pytest.warns(UserWarning, match=f"True, False or 'more', but got .*taken as {bool(value)}") as caught:
+        assert level_taken(name, value) is bool(value)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@each_entry
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [True, False, "more", 0, 1, torch.tensor(True).numpy()[()]], ids=repr)
+def test_a_level_or_a_flag_is_taken_in_silence(name, value):
+    assert level_taken(name, value) == value
