@@ -11,19 +11,13 @@ from .. import _torch, nn
 from .._guard.parameters import Policy, check_policy
 from .._guard.recomputation import Level, level_of
 from ..nn import _foreign, _leaf
-from . import forward, fusion
+from ..nn._sync import take_over
+from . import forward, fusion, synchronized  # noqa: F401
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _OUR_CLASSES = [kind for kind in (*fusion.ACTIVATIONS, *fusion.NORMS) if kind.__module__ == nn.__name__]
 STOCK_CLASS: dict[type, type] = {kind: getattr(torch.nn, kind.__name__) for kind in _OUR_CLASSES}
-
-
-def _synchronizing_class(module: torch.nn.Module) -> type | None:
-    """SyncBatchNorm is the one layer that changes class: torch's calls no operator that could be routed to ours."""
-    if _foreign.name_of(type(module)) == _foreign.TIMM_SYNC_BATCH_NORM_ACT:
-        return nn.TimmSyncBatchNormAct
-    return nn.SyncBatchNorm if type(module) is torch.nn.SyncBatchNorm else None
 
 
 def _stock_class(module: torch.nn.Module) -> type | None:
@@ -71,9 +65,8 @@ def convert(model: Model, *, recompute: Level = True, parameters: Policy | None 
         if (id(module), enclosed) in seen or isinstance(module, torch.jit.ScriptModule):
             continue
         seen.add((id(module), enclosed))
-        if module is not model and (safe := _synchronizing_class(module)):
-            module.__class__ = safe
-            _leaf.mark_as_leaf(module)
+        if module is not model:
+            take_over(module)
         children = list(module.children())
         callable_ = _torch.has_forward(module)
         # Every block gets a scope, since blocks are also called directly, and replayed by checkpoints.

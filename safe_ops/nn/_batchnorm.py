@@ -12,6 +12,7 @@ from .. import _activations
 from .._activations import Activation
 from .._ops import fused
 from .._torch import BatchNormBase
+from . import _converters
 from ._leaf import Leaf
 
 
@@ -60,17 +61,23 @@ class Activated(torch.nn.Module):
     """A BatchNorm with an activation inside, which other libraries' converters would lose without a word."""
 
     def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        # Torch's and timm's swap every BatchNorm for a plain one. This call is their only contact with the old one.
+        # They swap every BatchNorm for a plain one, and this call is their only contact with the old one. The swap is
+        # mended as its parent registers the new one, which takes a parent that is not being swapped itself.
         if is_compiling():
             return super().named_children()
         caller = sys._getframe(1)
         library = caller.f_globals.get("__name__", "").partition(".")[0]
-        if caller.f_code.co_name == "convert_sync_batchnorm" and library in ("torch", "timm"):
+        if library in ("torch", "timm") and _converters.is_converter(caller) and not _has_lasting_parent(caller.f_back):
             raise TypeError(
                 f"{library}'s convert_sync_batchnorm would drop the activation of a {type(self).__name__}; "
-                "use safe_ops.nn.SyncBatchNorm.convert_sync_batchnorm"
+                "pass it the whole model, or use safe_ops.nn.SyncBatchNorm.convert_sync_batchnorm"
             )
         return super().named_children()
+
+
+def _has_lasting_parent(outer: Any) -> bool:
+    parent = outer.f_locals.get("module") if _converters.is_converter(outer) else None
+    return isinstance(parent, torch.nn.Module) and not isinstance(parent, BatchNormBase)
 
 
 class BatchNormAct(SafeBatchNorm, Activated):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .. import _holders
+from . import _converters
 
 
 def mark_as_leaf(module: torch.nn.Module) -> None:
@@ -23,6 +24,7 @@ class Leaf(torch.nn.Module):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__new__(cls)
         _holders.install()
+        _converters.install()
         if cls.__module__ == "safe_ops.nn":  # a user's subclass is traced into, as with torch's classes
             mark_as_leaf(module)
         return module

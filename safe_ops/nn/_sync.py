@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .._activations import Activation
 from .._ops import fused
 from .._torch import BatchNormBase
-from . import _distributed, _foreign, _leaf
+from . import _converters, _distributed, _foreign, _leaf
 from ._batchnorm import Activated, BatchNormAct, SafeBatchNorm
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -65,6 +65,7 @@ class SyncBatchNorm(SafeBatchNorm):
         The layers keep their parameters, hooks and any activation of their own. If one of them cannot, this
         raises TypeError and changes nothing.
         """
+        _converters.install()
         norms = [(name, layer) for name, layer in module.named_modules() if isinstance(layer, BatchNormBase)]
         for layer, synchronized in [(layer, _synchronized_class(name, layer)) for name, layer in norms]:
             if synchronized is not type(layer):
@@ -120,3 +121,23 @@ def _synchronized_class(name: str, layer: torch.nn.Module) -> type:
             "or convert only the other parts of the model"
         )
     raise TypeError(f"cannot synchronize {name or 'the model'} ({type(layer).__name__}): {problem}")
+
+
+def take_over(layer: torch.nn.Module) -> None:
+    """Gives torch's or timm's SyncBatchNorm our class, since theirs call no operator that could be routed to ours."""
+    is_timms = _foreign.name_of(type(layer)) == _foreign.TIMM_SYNC_BATCH_NORM_ACT
+    if is_timms or type(layer) is torch.nn.SyncBatchNorm:
+        layer.__class__ = TimmSyncBatchNormAct if is_timms else SyncBatchNorm
+        _leaf.mark_as_leaf(layer)
+
+
+def _adopt(parent: torch.nn.Module, old: torch.nn.Module, new: torch.nn.Module) -> torch.nn.Module:
+    """A norm of ours stays ours when another library synchronizes it, and keeps its activation."""
+    if isinstance(old, Activated) and isinstance(new, torch.nn.SyncBatchNorm):
+        return SyncBatchNorm.convert_sync_batchnorm(old, new.process_group)
+    if isinstance(old, SafeBatchNorm):
+        take_over(new)
+    return new
+
+
+_converters.adopters.append(_adopt)

@@ -198,6 +198,13 @@ def test_a_conflict_between_graphs_is_guarded(way):
     assert_agree(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected.sum(), x))
 
 
+def test_layers_may_be_registered_inside_a_graph():
+    """Our hook on the registration of modules is then traced."""
+    model = build("converted")
+    expected = build("stock").stem[:2](images())
+    assert_agree(compiled(lambda x: torch.nn.Sequential(model.stem[0], model.stem[1])(x))(images()), expected)
+
+
 def test_a_guard_opened_by_compiled_code():
     def call(x):
         with safe_ops.guard():

@@ -197,3 +197,12 @@ def test_a_recipe(name, tmp_path):
     files = [path for path in (tmp_path / "ours").rglob("*") if path.is_file()]
     assert files and [path for path in files if b"safe_ops" in path.read_bytes()] == []
     load()
+
+
+def test_lightnings_sync_batchnorm_leaves_the_norms_ours():
+    plugin = need("lightning.pytorch.plugins").TorchSyncBatchNorm()
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), safe_ops.nn.BatchNormAct(3))
+    with safe_ops.patch():
+        for change in (plugin.apply, plugin.revert):
+            assert all(isinstance(layer, safe_ops.nn.SyncBatchNorm) for layer in change(model))
+            assert model(torch.randn(8, 3)).min() == 0

@@ -264,6 +264,18 @@ def test_sync_batch_norm_is_recomputed_like_batch_norm():
     assert held[2] <= 1.01 * held[1] < 0.6 * held[0]
 
 
+@needs_watch
+@pytest.mark.parametrize("way", ["converted", "patched"])
+@in_both
+def test_torchs_converter_keeps_the_saving(way):
+    x, stock, model = images(4, 32), build("stock", depth=3), build(way, depth=3)
+    usual = held_bytes(functools.partial(build("stock", depth=3), x))
+    with on_kernels(way):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        assert_equals_joined_batch(model, stock, images(8), [3, 5])
+        assert held_bytes(functools.partial(DistributedDataParallel(model), x)) < 0.6 * usual
+
+
 @pytest.mark.parametrize("activation", STOCK_ACTIVATIONS)
 @in_both
 def test_batch_norm_act_keeps_its_activation_and_residual(activation):

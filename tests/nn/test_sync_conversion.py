@@ -1,8 +1,10 @@
 """SyncBatchNorm with no process group, and converting to it and back."""
 
+import pickle
+
 import pytest
 import torch
-from support.ways import assert_agree, build, images, on_kernels, randomized, step
+from support.ways import assert_agree, build, each_way, images, on_kernels, randomized, step
 
 import safe_ops
 from safe_ops import nn
@@ -79,10 +81,78 @@ def test_subclasses_that_lose_nothing():
     assert ([type(layer) for layer in model], model[0].eps) == ([nn.SyncBatchNorm, Mine], 1e-3)
 
 
-@pytest.mark.parametrize("library", ["torch", "timm"])
-def test_other_converters_cannot_drop_an_activation(library):
+@pytest.fixture(params=["torch", "timm"])
+def converter(request):
+    library = torch.nn.SyncBatchNorm if request.param == "torch" else pytest.importorskip("timm.layers")
+    return library.convert_sync_batchnorm
+
+
+def norms_of(model):
+    return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
+
+
+@each_way
+def test_other_converters_leave_the_norms_ours(converter, way):
+    model, group = build(way), object()
+    with on_kernels(way):
+        assert converter(model, group) is model
+        assert_agree(step(model, images()), step(build("stock"), images()))
+    assert [(type(norm), norm.process_group) for norm in norms_of(model)] == [(nn.SyncBatchNorm, group)] * 3
+
+
+def test_other_converters_are_heard_below_a_container_and_in_a_copy(converter):
+    model = torch.nn.Sequential(torch.nn.ModuleDict({"norms": torch.nn.ModuleList([torch.nn.BatchNorm2d(3)])}))
+    model = converter(pickle.loads(pickle.dumps(safe_ops.convert(model))))
+    assert type(model[0]["norms"][0]) is nn.SyncBatchNorm
+
+
+def test_other_models_and_layers_that_the_user_assigns_stay_torchs(converter):
+    converted, fused = build("converted"), torch.nn.Sequential(nn.BatchNormAct(3))
+    with safe_ops.patch():
+        converted.stem[1], fused[0] = torch.nn.SyncBatchNorm(4), torch.nn.SyncBatchNorm(3)
+    with safe_ops.guard():
+        others = [*norms_of(converter(build("stock"))), *norms_of(converter(safe_ops.revert(build("converted"))))]
+    assert {type(norm) for norm in (converted.stem[1], fused[0], *others)} == {torch.nn.SyncBatchNorm}
+
+
+def test_timms_converter_leaves_its_layer_fused():
     layers = pytest.importorskip("timm.layers")
-    converter = (torch.nn.SyncBatchNorm if library == "torch" else layers).convert_sync_batchnorm
-    for layer in (nn.BatchNormAct(3), synchronize(nn.BatchNormAct(3)), synchronize(layers.BatchNormAct2d(3))):
-        with pytest.raises(TypeError, match=f"{library}'s convert_sync_batchnorm would drop the activation"):
-            converter(torch.nn.Sequential(layer))
+    model, stock = (randomized(torch.nn.Sequential(layers.BatchNormAct2d(3))) for _ in range(2))
+    layers.convert_sync_batchnorm(safe_ops.convert(model))
+    assert type(model[0]) is nn.TimmSyncBatchNormAct
+    assert_agree(step(model, images()), step(stock, images()))
+    assert model(images()).grad_fn.name() == "SafeBatchNormReluBackward"
+
+
+ACTIVATED = {
+    "plain": lambda: nn.BatchNormAct(3, activation="leaky_relu", negative_slope=0.3),
+    "stateless": lambda: nn.BatchNormAct(3, affine=False, track_running_stats=False),
+    "synchronized": lambda: synchronize(nn.BatchNormAct(3, activation="silu")),
+    "timm": lambda: synchronize(pytest.importorskip("timm.layers").BatchNormAct2d(3)),
+}
+
+
+@pytest.mark.parametrize("make", ACTIVATED.values(), ids=ACTIVATED)
+def test_other_converters_keep_an_activation(converter, make):
+    (model, before), group = (randomized(torch.nn.Sequential(make())) for _ in range(2)), object()
+    converter(model, group)
+    assert isinstance(model[0], nn.SyncBatchNorm) and model[0].process_group is group
+    assert_agree(step(model, images()), step(before, images()))
+
+
+@pytest.mark.parametrize("make", ACTIVATED.values(), ids=ACTIVATED)
+def test_other_converters_raise_where_no_parent_could_keep_an_activation(converter, make):
+    norm = torch.nn.BatchNorm2d(3)
+    norm.inner = make()
+    for model in (make(), torch.nn.Sequential(norm)):
+        with pytest.raises(TypeError, match="'s convert_sync_batchnorm would drop the activation"):
+            converter(model)
+
+
+def test_other_converters_raise_for_an_activated_subclass_with_its_own_forward(converter):
+    class Mine(nn.BatchNormAct):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.raises(TypeError, match="cannot synchronize"):
+        converter(torch.nn.Sequential(Mine(3)))
