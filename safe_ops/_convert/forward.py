@@ -285,7 +285,8 @@ for _named_by_pickles in (restore, restore_leaves, _Reduce, _Replicate):
 def _rebind(twin: torch.nn.Module, module: torch.nn.Module) -> torch.nn.Module:
     """Points a shallow copy of a module at itself."""
     add_helpers(twin)
-    if (forward := converted_forward(module)) and twin.__dict__.get("forward") is forward:
+    forward = converted_forward(module)
+    if forward and "forward" in twin.__dict__:
         _put_back(twin, forward)
         wrap_like(twin, forward)
     return twin

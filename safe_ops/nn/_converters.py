@@ -31,7 +31,7 @@ def _on_registration(parent: Module, name: str, new: Module) -> Module:
 
 @functools.cache
 def _register() -> None:
-    register_module_module_registration_hook(_on_registration)
+    register_module_module_registration_hook(_on_registration)  # type: ignore[arg-type]
 
 
 def install() -> None:

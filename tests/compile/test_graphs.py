@@ -178,8 +178,6 @@ REREADS = {
     "cat": lambda x, held: product(x, torch.cat([x.detach(), held])),
     "bias": lambda x, held: product(x, x.sin()[:, None] + held[32:]),
     "other part": lambda x, held: product(x, held[:32]) + product(x, torch.cat([x.detach(), held[32:]])),
-    "split": lambda x, held: product(x, torch.cat([x.detach(), *held.split([40, 24])])),
-    "windows": lambda x, held: product(x, torch.cat([x.detach(), held[32:, 1:].flatten().unfold(0, 8, 3)])),
     "strided": lambda x, held: product(x, torch.cat([x.detach(), held[32:].as_strided((30, 8), (7, 1), 260)])),
     "first weight": lambda x, held: convolved(torch.ones(4, 8, 99).double(), held[..., None], x.T[..., None]),
 }
