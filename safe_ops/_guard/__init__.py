@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..nn import _converters
 from .parameters import Policy, check_policy
 from .recomputation import Level, level_of
 from .scope import Scope, Settings
@@ -126,7 +125,6 @@ def patch(*, recompute: Level = True, parameters: Policy | None = None) -> conte
     a larger saving. `parameters` is `guard`'s.
     """
     check_policy(parameters)
-    _converters.install()
     return _Switch(Settings(parameters, route=True, recompute=level_of(recompute)))
 
 

@@ -201,7 +201,7 @@ def test_a_recipe(name, tmp_path):
 
 def test_lightnings_sync_batchnorm_leaves_the_norms_ours():
     plugin = need("lightning.pytorch.plugins").TorchSyncBatchNorm()
-    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), safe_ops.nn.BatchNormAct(3))
+    model = safe_ops.convert(torch.nn.Sequential(torch.nn.BatchNorm1d(3), safe_ops.nn.BatchNormAct(3)))
     with safe_ops.patch():
         for change in (plugin.apply, plugin.revert):
             assert all(isinstance(layer, safe_ops.nn.SyncBatchNorm) for layer in change(model))

@@ -265,12 +265,11 @@ def test_sync_batch_norm_is_recomputed_like_batch_norm():
 
 
 @needs_watch
-@pytest.mark.parametrize("way", ["converted", "patched"])
 @in_both
-def test_torchs_converter_keeps_the_saving(way):
-    x, stock, model = images(4, 32), build("stock", depth=3), build(way, depth=3)
+def test_torchs_converter_keeps_the_saving():
+    x, stock, model = images(4, 32), build("stock", depth=3), build("converted", depth=3)
     usual = held_bytes(functools.partial(build("stock", depth=3), x))
-    with on_kernels(way):
+    with on_kernels("converted"):
         torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
         assert_equals_joined_batch(model, stock, images(8), [3, 5])
         assert held_bytes(functools.partial(DistributedDataParallel(model), x)) < 0.6 * usual

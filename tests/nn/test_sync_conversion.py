@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from support.ways import assert_agree, build, each_way, images, on_kernels, randomized, step
+from support.ways import assert_agree, build, images, on_kernels, randomized, step
 
 import safe_ops
 from safe_ops import nn
@@ -91,7 +91,7 @@ def norms_of(model):
     return [layer for layer in model.modules() if hasattr(layer, "running_mean")]
 
 
-@each_way
+@pytest.mark.parametrize("way", ["modules", "converted"])
 def test_other_converters_leave_the_norms_ours(converter, way):
     model, group = build(way), object()
     with on_kernels(way):
@@ -110,7 +110,7 @@ def test_other_models_and_layers_that_the_user_assigns_stay_torchs(converter):
     converted, fused = build("converted"), torch.nn.Sequential(nn.BatchNormAct(3))
     with safe_ops.patch():
         converted.stem[1], fused[0] = torch.nn.SyncBatchNorm(4), torch.nn.SyncBatchNorm(3)
-    with safe_ops.guard():
+    with safe_ops.patch():
         others = [*norms_of(converter(build("stock"))), *norms_of(converter(safe_ops.revert(build("converted"))))]
     assert {type(norm) for norm in (converted.stem[1], fused[0], *others)} == {torch.nn.SyncBatchNorm}
 
