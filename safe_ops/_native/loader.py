@@ -1,4 +1,4 @@
-"""Finds or builds the extension for the running torch, and otherwise takes the fallback."""
+"""Finds or builds the extension for the running torch, and otherwise steps down: to the fallback, or to stock."""
 
 import fnmatch
 import importlib.util
@@ -10,7 +10,8 @@ from typing import Any, cast
 import torch
 
 from .. import _fallback
-from . import build
+from .._torch import features, versions
+from . import assumptions, build
 from .build import BuildError, cache
 from .build import extension as build_extension
 from .interface import Extension, Native
@@ -20,9 +21,10 @@ def do_without(what: str, reason: object, saves_memory: bool = False) -> None:
     """Warns that native code is missing, or raises if the user has asked for that."""
     if build.mode() == "required":
         raise RuntimeError(f"safe_ops cannot use {what}, and SAFE_OPS_NATIVE=required forbids the fallback: {reason}")
+    memory = "" if saves_memory else ", and takes more memory than stock PyTorch, since it copies every saved tensor"
     warnings.warn(
         f"safe_ops cannot use {what}: {reason} Until then it runs on plain PyTorch, which is still free of conflicts "
-        f"but is slower{'' if saves_memory else ' and saves no memory'}.",
+        f"but is slower{memory}.",
         RuntimeWarning,
         stacklevel=2,
     )
@@ -65,14 +67,34 @@ def _load_extension() -> Extension:
         raise BuildError(f"its binary does not load ({error}). Delete {cached.parent} to compile it again.") from error
 
 
+def _broken(experiments: assumptions.Experiments, native: Native) -> str | None:
+    return assumptions.first_broken(experiments, native) if versions.is_newer_than_tested() else None
+
+
+def _checked(found: Extension) -> tuple[Extension | None, str | None]:
+    """A failure leads to stock and not to the fallback, which does not protect what hooks keep."""
+    if reason := _broken(assumptions.EXTENSION, found):
+        features.turn_off("operators", reason)
+        return None, reason
+    if reason := _broken(assumptions.RECIPES, found):
+        features.turn_off("recomputation", reason)
+    return found, None
+
+
 def _load() -> tuple[Extension | None, str | None]:
-    if build.mode() == "off":
-        return None, "SAFE_OPS_NATIVE is off."
+    if reason := features.why_off("operators"):
+        return None, reason
     try:
-        return _load_extension(), None
+        if build.mode() != "off":
+            return _checked(_load_extension())
+        reason = "SAFE_OPS_NATIVE is off."
     except BuildError as error:
         reason = str(error)
-    do_without("its C++ extension", reason)
+    unusable = features.why_off("fallback") or features.why_off("guard") or _broken(assumptions.GUARD, _fallback)
+    if unusable:  # which has a warning of its own
+        features.turn_off("operators", f"there is no extension, and {unusable}")
+    if build.mode() == "required" or (build.mode() == "auto" and not unusable):
+        do_without("its C++ extension", reason)
     return None, reason
 
 

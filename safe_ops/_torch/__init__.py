@@ -1,28 +1,39 @@
-"""The uses of PyTorch's private Python interface. `explain`, the fallback and the compiler have a module each."""
+"""The uses of PyTorch's private Python interface. `explain`, the fallback and the compiler have a module each.
 
+Any of it may be gone from a torch that we have not seen. `features` says what is then off.
+"""
+
+import contextlib
 import copy
 import functools
 import importlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.modules import module as _module
-from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNormBase = _BatchNorm
-NN_BUILTINS = torch._C._nn
+from .features import is_on, lookup
+
+if TYPE_CHECKING:
+    BatchNormBase = torch.nn.modules.batchnorm._BatchNorm
+else:
+    BatchNormBase = torch.nn.BatchNorm2d.__base__
+NN_BUILTINS = lookup("torch:_C._nn")
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
 # The stack of saved-tensor hooks. These names keep PyTorch's own functions while a scope replaces them.
-_autograd: Any = torch._C._autograd
-push_hooks = _autograd._push_saved_tensors_default_hooks
-pop_hooks = _autograd._pop_saved_tensors_default_hooks
-disable_hooks = _autograd._saved_tensors_hooks_disable
-enable_hooks = _autograd._saved_tensors_hooks_enable
-set_tracing = _autograd._saved_tensors_hooks_set_tracing
-hooks_enabled = _autograd._saved_tensors_hooks_is_enabled
+_autograd = lookup("torch:_C._autograd")
+push_hooks = lookup("torch:_C._autograd._push_saved_tensors_default_hooks")
+pop_hooks = lookup("torch:_C._autograd._pop_saved_tensors_default_hooks")
+disable_hooks = lookup("torch:_C._autograd._saved_tensors_hooks_disable")
+enable_hooks = lookup("torch:_C._autograd._saved_tensors_hooks_enable")
+set_tracing = lookup("torch:_C._autograd._saved_tensors_hooks_set_tracing")
+hooks_enabled = lookup("torch:_C._autograd._saved_tensors_hooks_is_enabled")
+
+# If this torch cannot tell, the feature "compile" is off, and no caller counts as compiled.
+_frame_callback = lookup("torch:_C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 # The method by which DataParallel makes a shallow copy of a module.
 REPLICATE = "_replicate_for_data_parallel"
@@ -32,17 +43,25 @@ ENCLOSING_HOOKS = "_user_hooks"
 
 
 def never_compile(*functions: Callable[..., Any], nor_callees: bool) -> None:
-    """Where `torch.compile` would start a graph at one of these functions, it runs the function as it is."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    for function in functions:
-        strategy = frames._FrameExecStrategy(skip, skip if nor_callees else default)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+    """Where `torch.compile` would start a graph at one of these functions, it runs the function as it is.
+
+    This is called at import, too early for `is_on("compile")`, which imports the compiler and warns of what is missing.
+    """
+    frames = lookup("torch:_C._dynamo.eval_frame")
+    with contextlib.suppress(AttributeError):
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy, assign = frames._FrameExecStrategy, frames.set_code_exec_strategy
+        for function in functions:
+            assign(function.__code__, strategy(skip, skip if nor_callees else default))
 
 
 def run_while_tracing(function: Callable[..., Any]) -> None:
     """As `torch.compiler.assume_constant_result`, which would import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
+
+
+run_while_tracing(is_on)
+never_compile(is_on, nor_callees=True)
 
 
 def reconstruct(original: Any, reduced: Any) -> Any:
@@ -57,10 +76,10 @@ def is_exporting() -> bool:
 
 def is_under_compile() -> bool:
     """Whether the caller was reached from a compiled function, so that what it calls next will be compiled."""
-    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False))
+    return _frame_callback() not in (None, False)
 
 
-function_modes = torch.overrides._get_current_function_mode_stack
+function_modes = lookup("torch:overrides._get_current_function_mode_stack")
 
 
 def has_function_mode(kind: type) -> bool:
@@ -83,8 +102,8 @@ def is_in_backward() -> bool:
 
 
 def calls_are_intercepted() -> bool:
-    """Whether `Module.__call__` has been replaced, as it is while fx traces."""
-    return torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
+    """Whether `Module.__call__` has been replaced, as it is while fx traces. With fusion off, it may have been."""
+    return not is_on("fusion") or torch.nn.Module.__call__ is not torch.nn.Module._wrapped_call_impl
 
 
 def top_hooks() -> Hooks | None:
@@ -93,7 +112,7 @@ def top_hooks() -> Hooks | None:
 
 @functools.cache
 def _saved_names(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")] if is_on("sparing") else []
 
 
 def raw_saved_groups(node: object) -> Iterator[tuple[str, list[Any]]]:
@@ -121,9 +140,10 @@ def root(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_observed(module: torch.nn.Module) -> bool:
-    """Whether calling a module does more than run its class's `forward`."""
+    """Whether calling a module does more than run its class's `forward`. With fusion off, it may."""
     return bool(
-        module._forward_hooks
+        not is_on("fusion")
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from . import never_compile, patches
+from .features import lookup
 
 Surround = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
 
 _stock_run = getattr(*patches.RUN_BACKWARD)
-ENGINE = _stock_run.__code__
+ENGINE = lookup("torch.autograd:_engine_run_backward.__code__")
 _surrounds: list[Surround] = []
 
 

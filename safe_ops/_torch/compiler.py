@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import maybe_get_fake_mode
+
+from .features import lookup
 
 
 def resolve(place: tuple[str, str, str]) -> tuple[object, str]:
@@ -51,7 +52,8 @@ def fake_inputs(graph: torch.fx.GraphModule) -> Iterator[list[Any]]:
         return value.detach().requires_grad_(value.requires_grad).clone()
 
     examples = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
-    mode = next(filter(None, map(maybe_get_fake_mode, examples)))  # the tracer's, which is not the back end's
+    mode_of = lookup("torch._subclasses.fake_tensor:maybe_get_fake_mode")
+    mode = next(filter(None, map(mode_of, examples)))  # the tracer's, which is not the back end's
     with mode, torch.set_grad_enabled(torch.is_grad_enabled()):
         yield [renewed(value) for value in examples]
 

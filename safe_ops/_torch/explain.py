@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
+from .features import lookup
+
+_python_dispatch = lookup("torch.utils._python_dispatch:")
+TorchDispatchMode: Any = lookup("torch.utils._python_dispatch:TorchDispatchMode", object)
 
 # Whether torch.compile can be told to work under a dispatch mode.
 COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
@@ -20,7 +22,7 @@ CHECKPOINTS = "tag_activation_checkpoint"
 COMPILED_NODE = "CompiledFunctionBackward"
 
 # The code of the frame in which a module is being called. Its `self` is the module.
-MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_CALL = lookup("torch.nn:Module._call_impl.__code__")
 
 
 @contextlib.contextmanager

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from . import raw_saved_groups, root, version
+from .features import is_on, lookup
 
 _C: Any = torch._C
 
 # Before torch 2.9, Python cannot look at a saved tensor that fails its version check.
-SHOWS_SAVED_TENSORS = hasattr(_C._autograd.SavedTensor, "data")
+SHOWS_SAVED_TENSORS = lookup("torch:_C._autograd.SavedTensor.data") is not None
 
 
 def is_ordinary(tensor: object) -> bool:
-    """An ordinary strided tensor with memory behind it."""
+    """An ordinary strided tensor with memory behind it. The fallback takes no other, and none while it is off."""
     return (
         isinstance(tensor, Tensor)
+        and is_on("fallback")
         and type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())

@@ -3,33 +3,40 @@
 The kernels that the extension puts into the dispatcher are in csrc/intercept/.
 """
 
-import importlib
 import os
 import threading
 
 import torch
 from torch.autograd import graph
-from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils.hooks import BackwardHook
 
+from .features import lookup
+
+
+def _place(owner: str, name: str) -> tuple[object, str]:
+    """If this torch lacks the attribute, its feature is off, and a replacement goes where nothing will call it."""
+    found = lookup(owner)
+    return found if hasattr(found, name) else type("Missing", (), {name: None}), name
+
+
 # While any scope is open.
-PUSH_HOOKS = (torch._C._autograd, "_push_saved_tensors_default_hooks")
-DISABLE_HOOKS = (torch._C._autograd, "_saved_tensors_hooks_disable")
-ENABLE_HOOKS = (torch._C._autograd, "_saved_tensors_hooks_enable")
-SET_TRACING = (torch._C._autograd, "_saved_tensors_hooks_set_tracing")
-DATA_PARALLEL_THREADING = (importlib.import_module("torch.nn.parallel.parallel_apply"), "threading")
+PUSH_HOOKS = _place("torch:_C._autograd", "_push_saved_tensors_default_hooks")
+DISABLE_HOOKS = _place("torch:_C._autograd", "_saved_tensors_hooks_disable")
+ENABLE_HOOKS = _place("torch:_C._autograd", "_saved_tensors_hooks_enable")
+SET_TRACING = _place("torch:_C._autograd", "_saved_tensors_hooks_set_tracing")
+DATA_PARALLEL_THREADING = _place("torch.nn.parallel.parallel_apply:", "threading")
 
 # While `explain` runs.
 ENTER_HOOKS = (graph.saved_tensors_hooks, "__enter__")
 WITHOUT_HOOKS = (graph, "disable_saved_tensors_hooks")
-BACKWARD_HOOK_FORWARD = (BackwardHookFunction, "forward")
+BACKWARD_HOOK_FORWARD = _place("torch.nn.modules._functions:BackwardHookFunction", "forward")
 COMPILATION = ("torch._dynamo.callback", "CompilationCallbackHandler", "install_callbacks")
 
 # While `explain` or `memory` runs.
-RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+RUN_BACKWARD = _place("torch.autograd:", "_engine_run_backward")
 
 # While `memory` runs.
-FORMAT_STACK = (importlib.import_module("torch.fx.traceback"), "format_stack")
+FORMAT_STACK = _place("torch.fx.traceback:", "format_stack")
 SET_ANOMALY = (torch, "set_anomaly_enabled")
 SET_AUTOCAST = (torch, "set_autocast_enabled")
 

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _EventType
 
+from .features import lookup
+
+_EventType = lookup("torch:_C._profiler._EventType")
+pytree = lookup("torch.utils._pytree:")
 BACKWARD_STEP = "autograd::engine::evaluate_function: "
 
 

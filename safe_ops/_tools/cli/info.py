@@ -1,4 +1,4 @@
-"""Show versions, the instruction set in use, and which back ends are built."""
+"""Show versions, the instruction set in use, which back ends are built, and what is off."""
 
 import argparse
 import contextlib
@@ -11,6 +11,7 @@ import torch
 from ... import __version__
 from ..._native.build import BuildError, cuda, nvrtc
 from ..._native.loader import extension, native, why_fallback
+from ..._torch import features, versions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +49,27 @@ def _gpus() -> str:
 
 
 def _saved_tensors() -> str:
+    if features.why_off("guard"):
+        return "kept as on stock"
     if native.can_watch:
         return "copied only when overwritten"
-    return "copied when saved, and never recomputed"
+    return "copied when saved, which takes more memory than stock, and never recomputed"
+
+
+def _torch() -> str:
+    if not versions.is_newer_than_tested():
+        return torch.__version__
+    return f"{torch.__version__} (newer than any tested, so checked at import)"
+
+
+def _off() -> list[str]:
+    lines = []
+    for name, feature in features.TABLE.items():
+        if feature.needs and features.why_off(feature.needs):
+            lines.append(f"{name}, for want of {feature.needs}")
+        elif features.why_off(name):
+            lines.append(f"{name}: {features.describe(name)}")
+    return lines or ["nothing"]
 
 
 def facts() -> dict[str, str]:
@@ -69,6 +88,6 @@ def facts() -> dict[str, str]:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    for name, fact in facts().items():
+    for name, fact in [*(facts() | {"torch": _torch()}).items(), *(("off", line) for line in _off())]:
         print(f"{name:14} {fact}")
     return 0
