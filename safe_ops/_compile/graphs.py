@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from .._torch import compiler, patches
+from .._torch import compiler, is_on, patches
 from .conflicts import find_write
 from .partition import recomputing
 
@@ -31,12 +31,15 @@ examiner: ContextVar[Examiner | None] = ContextVar("examiner", default=None)
 
 def note(wishes: Wishes) -> None:
     """For the graph that is being traced. If several models are in it, the first one counts."""
-    vars(compiler.graph_being_traced()).setdefault(_NOTE, wishes)
+    if is_on("compile"):
+        vars(compiler.graph_being_traced()).setdefault(_NOTE, wishes)
 
 
 @functools.cache
 def install(in_force: Callable[[], Wishes | None]) -> None:
     """For good. Call it only once the compiler is at work, since it would be imported otherwise."""
+    if not is_on("compile"):
+        return
     owner, name = compiler.resolve(patches.CALL_BACKEND)
     stock = getattr(owner, name)
 

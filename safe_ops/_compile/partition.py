@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .._torch import compiler, patches
+from .._torch import compiler, is_on, patches
 
 # Part of the key of the compiler's caches: raise it with any change to what is chosen here.
 _VERSION = 1
@@ -71,7 +71,7 @@ def _forbid(graph: fx.Graph, most_terms: float) -> None:
 @contextlib.contextmanager
 def recomputing(level: object) -> Iterator[None]:
     """For the graphs that are compiled meanwhile. The compiler's lock keeps other threads out."""
-    if not level:
+    if not level or not is_on("compiled recomputation"):
         yield
         return
     place = compiler.resolve(patches.CHOOSE_SAVED)

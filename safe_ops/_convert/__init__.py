@@ -64,6 +64,7 @@ def convert(model: Model, *, recompute: Level = True, parameters: Policy | None 
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("a TorchScript module cannot be converted; run it under safe_ops.patch()")
     _warn_of_a_trainer(model)
+    _torch.is_on("DataParallel")  # for its warning, since nothing would tell us of a replica later
     seen: set[tuple[int, bool]] = set()
     pending: list[tuple[torch.nn.Module, bool]] = [(model, False)]  # each with whether a `forward` encloses it
     while pending:

@@ -10,6 +10,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from .._torch import is_on
 from . import compiled, gradients, hooks, refusals
 from .calls import CallMode
 from .ledger import Ledger
@@ -25,6 +26,9 @@ def explain(*, quiet: bool = False) -> Iterator[Report]:
     that leaves no way on is reported, and raised. The result is a sequence of the conflicts, repeats merged. It is
     printed to stderr when the block ends, unless `quiet`.
     """
+    if not is_on("explain"):
+        yield Report()
+        return
     ledger = Ledger()
     calls = CallMode(ledger)
     try:

@@ -152,7 +152,7 @@ def _shims() -> patches.Shims:
 
 @contextlib.contextmanager
 def examined() -> Iterator[None]:
-    if not private.COMPILES_UNDER_MODES:
+    if not (private.COMPILES_UNDER_MODES and _torch.is_on("compile")):
         with torch.compiler.set_stance("force_eager"):
             yield
         return

@@ -22,7 +22,7 @@ from .. import _holders, _torch
 from .._compile import graphs
 from .._native.interface import AnyLoan
 from .._native.loader import native
-from .._torch import Hooks, patches
+from .._torch import Hooks, is_on, patches
 from .parameters import Policy, report
 from .recomputation import Level
 
@@ -125,7 +125,7 @@ def is_in_force(settings: Settings) -> bool:
 @functools.cache
 def _native_hooks(settings: Settings) -> Hooks:
     on_parameter = functools.partial(report, settings.parameters or "warn")
-    recompute, more = bool(settings.recompute), settings.recompute == "more"
+    recompute, more = bool(settings.recompute) and is_on("recomputation"), settings.recompute == "more"
     return native.make_hooks(settings.route, recompute, more, settings.converted, settings, on_parameter)
 
 
@@ -174,6 +174,8 @@ class Delegate:
 def _refresh() -> None:
     state = _local.state
     state.outdated = False
+    if not is_on("guard"):
+        return
     if state.scopes:
         _holders.install()
         _shims.hold(state)

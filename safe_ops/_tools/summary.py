@@ -120,7 +120,10 @@ def summary(model: torch.nn.Module, *example_inputs: Any, **keyword_inputs: Any)
     else:
         heading, model = f"{name} is not converted. convert() would do this:", convert(copy_of(model))
     report = Summary(heading, _sections(model))
-    if step or example_inputs or keyword_inputs:
+    has_inputs = step or example_inputs or keyword_inputs
+    if has_inputs and not _torch.is_on("memory"):
+        report.unmeasured = "No step was measured, since this torch lacks what that takes."
+    elif has_inputs:
         run = forward_of(step) if step else forward_on(original, example_inputs, keyword_inputs)
         try:
             report.measured = compare(original, model, run, device_of(model, [example_inputs, keyword_inputs]))
@@ -130,3 +133,7 @@ def summary(model: torch.nn.Module, *example_inputs: Any, **keyword_inputs: Any)
             report.unmeasured = f"No step was measured, since {error}."
     print(report)
     return report
+
+
+# Pickles record this name, so the file behind it is free to move.
+summary.__module__ = "safe_ops"

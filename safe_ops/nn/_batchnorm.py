@@ -28,6 +28,11 @@ class SafeBatchNorm(BatchNormBase, Leaf):
             input, mean, variance, self.weight, self.bias, training, momentum, self.eps, residual, activation, inplace
         )
 
+    def _check_input_dim(self, input: Tensor) -> None:
+        """Torch's classes for one rank come first, with a stricter check."""
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
     def _statistics(self) -> tuple[Tensor | None, Tensor | None, bool, float]:
         """Counts a batch, and gives the running statistics, `training` and `momentum` of this call."""
         momentum = 0.0 if self.momentum is None else float(self.momentum)
@@ -97,10 +102,6 @@ class BatchNormAct(SafeBatchNorm, Activated):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         activation = _activations.parse(self.activation, self.negative_slope)
         return self._normalize(input, residual, activation, self.inplace)
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
     def extra_repr(self) -> str:
         row = _activations.BY_NAME.get(self.activation or "")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from ..._torch import profiling
 from .. import measure
 
 _IMAGES = (16, 3, 224, 224)
@@ -40,7 +40,7 @@ class Workload(NamedTuple):
         model: Any = self.model.to(device, dtype)
         if formats:
             model.to(memory_format=formats.get(len(self.shape), torch.channels_last))
-        args, kwargs = tree_map_only(Tensor, place, (self.args, self.kwargs))
+        args, kwargs = profiling.pytree.tree_map_only(Tensor, place, (self.args, self.kwargs))
         return Workload(model, args, kwargs, self.loss)
 
     def run(self, model: Callable[..., Any]) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..._torch import is_on
 from .recorder import Recorder
 from .report import MemoryReport
 
@@ -26,6 +27,9 @@ def memory(
     With `predict`, copies of the model run again afterwards, to tell what each level of `recompute` would give.
     """
     report, recorder = MemoryReport(), Recorder(device, batch, predict)
+    if not is_on("memory"):
+        yield report
+        return
     with recorder.running():
         yield report
     report._fill(recorder)

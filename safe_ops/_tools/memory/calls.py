@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ... import _torch
 from ..._explain.saved import is_readable, storage_of
@@ -53,14 +52,14 @@ class Example:
 
     module: torch.nn.Module
     leaves: list[Any]  # of (args, kwargs), with a `Stored` for each ordinary tensor
-    structure: TreeSpec
+    structure: Any
     setting: Setting
     is_compiled: bool
 
     def inputs(self) -> Any:
         """A new copy, which the model may change."""
         leaves = [each.restored() if isinstance(each, Stored) else _copied(each) for each in self.leaves]
-        return tree_unflatten(leaves, self.structure)
+        return profiling.pytree.tree_unflatten(leaves, self.structure)
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,7 +98,7 @@ class ModelCalls:
         weights = list(module.parameters())
         if not weights:
             return None
-        leaves, structure = tree_flatten(inputs)
+        leaves, structure = profiling.pytree.tree_flatten(inputs)
         tensors = [each for each in leaves if isinstance(each, Tensor) and not each.is_nested]
         batch = next((len(each) for each in tensors if each.dim()), None)
         first = next(iter([*inputs[0], *inputs[1].values()]), None)
