@@ -216,6 +216,7 @@ def test_with_no_compiler_there_is_one_warning_and_the_ops_work(tmp_path):
     result = import_without_a_compiler(tmp_path, "auto")
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("RuntimeWarning") == 1 and "apt install g++" in result.stderr
+    assert "takes more memory than stock" in result.stderr
     assert "checks passed with plain PyTorch" in result.stdout
 
 

@@ -111,6 +111,13 @@ def test_nothing_is_off_on_a_tested_torch():
     assert [name for name in features.TABLE if features.why_off(name)] == [] or versions.is_newer_than_tested()
 
 
+def test_the_docs_list_every_feature():
+    table = (
+        (ROOT / "docs" / "install.md").read_text().partition("| Feature | While it is off |")[2].partition("\n\n")[0]
+    )
+    assert {name for row in re.findall(r"^\| (.*?) \|", table, re.M) for name in row.split(", ")} == set(features.TABLE)
+
+
 def test_the_tested_versions_are_those_of_the_docs():
     rows = re.findall(r"^\| (\d+)\.(\d+)\.\d+[^|]*\| 3\.", (ROOT / "docs" / "compatibility.md").read_text(), re.M)
     assert tuple((int(major), int(minor)) for major, minor in rows) == versions.TESTED
