@@ -4,6 +4,9 @@
 Both tell the `ledger`, which decides what is a conflict and adds it to the `report` with some `advice`. `calls` keeps
 the `history` of tensors, from which `refusals` explains the errors that PyTorch raises on the spot. `gradients` and
 `compiled` look after backward's own writes and `torch.compile`.
+
+For advice as code, `tracing` ties each save and write to the program's `syntax` and `variables`, and `fixes` chooses
+among the `edits`.
 """
 
 import contextlib
@@ -40,5 +43,6 @@ def explain(*, quiet: bool = False) -> Iterator[Report]:
         refusals.account_for(error, ledger)
         raise
     finally:
+        ledger.settle_fixes()
         if not quiet:
             print(ledger.report, file=sys.stderr)

@@ -1,6 +1,8 @@
-"""The edit that would end a conflict."""
+"""What would end a conflict, in words. Where an edit is sure to be right, `fixes` puts it in their place."""
 
+import enum
 import re
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,81 +12,123 @@ from .report import Kind
 from .saved import STATISTICS, Saved, Write
 
 _PATCH = "Or leave the code as it is, and call safe_ops.patch() first."
-GENERAL = "Write that line out of place, or give it a clone() of the tensor."
-NO_INFERENCE = (
+_ASSIGNMENTS = ("copy_", "fill_", "zero_", "index_put_", "__setitem__")
+
+
+class Cure(enum.Flag):
+    """The kinds of edit that would help."""
+
+    TWIN = enum.auto()  # Make the write out of place.
+    OTHER_TYPE = enum.auto()  # Its result is meant to have another dtype or shape than the tensor that was written.
+    COPY_FIRST = enum.auto()  # Replace the tensor with a copy before the write.
+    COPY_SAVED = enum.auto()  # Let the saving op have a tensor of its own.
+    COPY_OPERAND = enum.auto()  # Copy what the write reads.
+
+
+class Advice(NamedTuple):
+    words: str
+    cure: Cure = Cure(0)
+    before: str = ""
+    after: str = ""
+
+    def around(self, edit: str) -> str:
+        return f"{self.before} {edit} {self.after}".strip()
+
+
+GENERAL = Advice("Write that line out of place, or give it a clone() of the tensor.")
+NO_INFERENCE = Advice(
     "Run the code that made it under torch.no_grad() in place of inference_mode() (in Lightning, "
     "Trainer(inference_mode=False)), or use a clone() of it that is made outside that mode."
 )
-OWN_GRADIENT = (
+OWN_GRADIENT = Advice(
     "A backward function or a hook must not write to the gradient that it is given. Compute the result out of place, "
     "or clone() the gradient first. A fused layer may have an option for this, such as in_place=False."
 )
-_AUGMENTED = re.compile(r"([\w.]+)\s*(\*\*|//|[-+*/%&|^])=\s*([^#;]+?)\s*(#.*)?")
-_INDEXED = re.compile(r"([\w.]+)\[.*\]\s*(\*\*|//|[-+*/%&|^])?=[^=].*")
-_ASSIGNMENTS = ("copy_", "fill_", "zero_", "index_put_", "__setitem__")
-_OPERATORS = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "pow": "**",
-    "floor_divide": "//",
-    "remainder": "%",
-    "bitwise_and": "&",
-    "bitwise_or": "|",
-    "bitwise_xor": "^",
-}
+STALE_VIEW = Advice("Take the view after the write. If it is to keep the old values, clone() it before the write.")
+OVERLAPPING_OPERAND = Advice("Put .clone() after the operand that is read.", Cure.COPY_OPERAND)
 
 
-def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool, patchable: bool) -> str:
+def for_saved(saved: Saved, write: Write | None, kind: Kind, under_hooks: bool, patchable: bool) -> Advice:
     if write is None:
-        return (
+        return Advice(
             "Something else wrote to its memory: NumPy, an extension, a collective, another thread, or an assignment "
             "to `.data`. Give the saving op a clone(), or make that write after backward()."
         )
     if saved.parameter or write.origin.in_optimizer or (saved.live.requires_grad and saved.live.is_leaf):
-        return _for_parameter(saved, write)
+        return Advice(_for_parameter(saved, write))
     if write.argument in STATISTICS:
-        return (
+        return Advice(
             "A BatchNorm call in training mode updated these running statistics. Call backward() before it, or use "
             "safe_ops.nn's BatchNorm or safe_ops.patch(), which keep the statistics of the forward pass."
         )
+    words = (
+        "Let the saving op have a tensor of its own: give it a clone() of just the part that it reads, or, if it saved "
+        "its result, go on with a clone() of that."
+    )
+    if _twin(write):
+        words = f"{words} Or else: {_edit(write)}"
+    found = Advice(words, _new_tensor(write) | Cure.COPY_SAVED)
     if kind == "version":
-        return out_of_place(write, patchable)
+        return found._replace(after=_PATCH if patchable else "")
     if under_hooks and saved.is_outdated():
-        return f"Checkpointing and other saved-tensor hooks turn PyTorch's check off. {_edit(write)}"
-    return (
-        "The write bumps no version, as one through `.data` does not. Unless backward is meant to see the new "
-        "values, write to a clone(), or after backward()."
+        return found._replace(before="Checkpointing and other saved-tensor hooks turn PyTorch's check off.")
+    return found._replace(
+        before="The write bumps no version, as one through `.data` does not. Unless backward is meant to see the new "
+        "values, make the write after backward(), or else:"
     )
 
 
-def out_of_place(write: Write, or_patch: bool = False) -> str:
-    return f"{_edit(write)} {_PATCH}" if or_patch else _edit(write)
+def out_of_place(write: Write, or_patch: bool = False) -> Advice:
+    return Advice(_edit(write), _new_tensor(write), after=_PATCH if or_patch else "")
 
 
-def for_leaf(write: Write, tensor: Tensor | None) -> str:
+def only_out_of_place(write: Write, tensor: Tensor | None = None) -> Advice:
+    """For a write that would fare no better on a copy."""
+    words = _edit(write) if _twin(write) else "Build the new tensor out of place, as with torch.where or torch.cat."
+    return Advice(words, Cure.TWIN)
+
+
+def for_too_small(write: Write, tensor: Tensor | None) -> Advice:
+    return only_out_of_place(write)._replace(cure=Cure.TWIN | Cure.OTHER_TYPE)
+
+
+def for_leaf(write: Write, tensor: Tensor | None) -> Advice:
     update = "the write under `with torch.no_grad():`."
     if tensor is not None and isinstance(_torch.root(tensor), torch.nn.Parameter):
-        return f"If it sets or updates the parameter, put {update} If it is part of the forward pass: {_edit(write)}"
-    return f"{_edit(write)} But if the leaf itself is to be updated, put {update}"
+        return Advice(
+            f"If it sets or updates the parameter, put {update} If it is part of the forward pass, leave the parameter "
+            "as it is: write to a clone() of it under another name, and use that."
+        )
+    return out_of_place(write)._replace(after=f"But if the leaf itself is to be updated, put {update}")
 
 
-def for_expanded(write: Write, tensor: Tensor | None) -> str:
+def for_expanded(write: Write, tensor: Tensor | None) -> Advice:
     if write.origin.in_backward:
         return OWN_GRADIENT
-    return "Put .clone() after the call that made it, so that each element has memory of its own."
+    return Advice("Put .clone() after the call that made it, so that each element has memory of its own.")
 
 
-def for_transform(write: Write, tensor: Tensor | None) -> str:
+def for_transform(write: Write, tensor: Tensor | None) -> Advice:
     if getattr(write.origin.innermost_module(), "track_running_stats", False):
-        return (
+        return Advice(
             "The norm updates its running statistics. Make it with track_running_stats=False, or call "
             "torch.func.replace_all_batch_norm_modules_(model) or model.eval() first."
         )
-    return (
-        f"{_edit(write)} Under vmap, make a tensor that is to be filled with new_zeros() or zeros_like() of an input. "
+    return for_too_small(write, tensor)._replace(
+        after="Under vmap, make a tensor that is to be filled with new_zeros() or zeros_like() of an input. "
         "State that must change goes in as an argument, as with torch.func.functional_call."
+    )
+
+
+def for_sharer(sharer: str | None) -> str:
+    """Why there is no line of code."""
+    return f"Take care: {sharer} shares this memory, and would not see a write to a new tensor." if sharer else ""
+
+
+def for_growth(growth: float) -> str:
+    return (
+        f"The steps read overlapping parts of one tensor, so these copies add up to {growth:.0f} times its size. If "
+        "a step needs only a few elements, pick them by indexing, which saves no values, and clone() those."
     )
 
 
@@ -102,23 +146,27 @@ def _for_parameter(saved: Saved, write: Write) -> str:
     )
 
 
-def _edit(write: Write) -> str:
-    site = write.origin.site(write.op)
+def _new_tensor(write: Write) -> Cure:
+    """A module's backward hook would wrap a copy as it did the original."""
+    return Cure.TWIN if write.origin.calls_observed_module() else Cure.TWIN | Cure.COPY_FIRST
+
+
+def _twin(write: Write) -> str | None:
+    site, functional = write.origin.site(write.op), write.op.removesuffix("_")
     if write.origin.in_inplace_module:
-        return f"Set inplace=False on {site.module}."
+        return f"Set inplace=False on {site.module}"
     if re.search(r"inplace\s*=\s*True", site.source):
-        return "Pass inplace=False."
+        return "Pass inplace=False"
     if write.out:
-        return "Drop out=, and use the tensor that the call returns."
-    functional = write.op.removesuffix("_")
-    if f"{write.op}(" in site.source:
-        if write.op not in _ASSIGNMENTS and hasattr(torch.Tensor, functional):
-            return f"Call {functional}() in place of {write.op}(), and use its result."
-    elif (match := _AUGMENTED.fullmatch(site.source)) and match[2] == _OPERATORS.get(functional):
-        name, operator, operand = match.group(1, 2, 3)
-        operand = operand if re.fullmatch(r"[\w.]+(\([^()]*\))?", operand) else f"({operand})"
-        whole = operand.count("(") == operand.count(")")  # otherwise the statement goes on to another line
-        return f"Write `{name} = {name} {operator} {operand if whole else '(...)'}`."
-    elif (match := _INDEXED.fullmatch(site.source)) and (write.op in _ASSIGNMENTS or functional in _OPERATORS):
-        return f"Put `{match[1]} = {match[1]}.clone()` before the assignment."
-    return "Bind the new values to a new tensor in place of overwriting this one, or give the saving op a clone()."
+        return "Drop out="
+    if write.op in _ASSIGNMENTS or not hasattr(Tensor, functional) or re.search(r"[:,.][^=]*\]\s*\S?\S=", site.source):
+        return None
+    return (
+        f"Call {functional}() in place of {write.op}()" if f"{write.op}(" in site.source else "Compute it out of place"
+    )
+
+
+def _edit(write: Write) -> str:
+    if twin := _twin(write):
+        return f"{twin}, and use the result wherever the new values are needed."
+    return "Write to a clone() of the tensor, made once, and use that wherever the new values are needed."

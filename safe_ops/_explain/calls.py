@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch
 from .._torch import explain as private
-from . import dropped, refusals
+from . import dropped, refusals, tracing
 from .history import Birth, Written
 from .ledger import Ledger
 from .origin import Origin
@@ -43,32 +43,45 @@ class CallMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        op, given = _name_of(func), list(_tensors_among(kwargs.get("out"), *args, *kwargs.values()))
+        op, given = (
+            _name_of(func),
+            list({id(t): t for t in _tensors_among(kwargs.get("out"), *args, *kwargs.values())}.values()),
+        )
         versions = private.versions(given)
+        call, out = tracing.Call(op, func, args, kwargs, torch.is_grad_enabled()), kwargs.get("out") is not None
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            refusals.account_for(error, self._ledger, refusals.Call(op, given, kwargs.get("out") is not None))
+            writer = None
+            if given and (out or op.endswith("_") or kwargs.get("inplace")):
+                with self._ledger.working():
+                    writer = self._ledger.tracer.note_write(given[0], call, Origin(), refused=True)
+            refusals.account_for(error, self._ledger, refusals.Call(op, given, out, writer))
             raise
         made = [] if op in _LOOKUPS else [t for t in _tensors_among(result) if all(t is not old for old in given)]
         written = [(t, new) for t, old, new in zip(given, versions, private.versions(given), strict=True) if old != new]
         if op == "requires_grad_":
             made = given[:1]
-        if made or written or op == "register_hook":
+        if any(True for _ in _tensors_among(result)) or written:
             with self._ledger.working():
-                self._note(Birth(op, Origin()), made, written, kwargs.get("out") is not None)
-                if op == "register_hook":
-                    dropped.note_hook(given[0], args[1] if len(args) > 1 else kwargs["hook"])
+                if op not in _LOOKUPS:
+                    self._ledger.tracer.note_result(result, given)
+                if made or written:
+                    self._note(call, made, written, out)
+        elif op == "register_hook":
+            with self._ledger.working():
+                dropped.note_hook(given[0], args[1] if len(args) > 1 else kwargs["hook"])
         return result
 
-    def _note(self, call: Birth, made: list[Tensor], written: list[tuple[Tensor, int]], out: bool) -> None:
-        history = self._ledger.history
+    def _note(self, call: tracing.Call, made: list[Tensor], written: list[tuple[Tensor, int]], out: bool) -> None:
+        history, birth = self._ledger.history, Birth(call.op, Origin())
         for tensor in made:
-            history.note_birth(tensor, call)
+            history.note_birth(tensor, birth)
         for tensor, version in written:
-            history.note_node(tensor, call)
+            history.note_node(tensor, birth)
             if not (root := _torch.root(tensor)).is_nested:
-                write = Write(call.op, "self", out, call.origin)
+                writer = self._ledger.tracer.note_write(tensor, call, birth.origin, refused=False)
+                write = Write(call.op, "self", out, birth.origin, writer=writer)
                 history.writes.append(Written(write, root.shape, root.dtype, version, history.birth_of(root)))
 
 

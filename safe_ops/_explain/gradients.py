@@ -92,6 +92,7 @@ def _follow(ledger: Ledger, calls: CallMode, roots: Sequence[Any]) -> Iterator[N
         # The mode has left the stack to call backward. A checkpoint needs it there to find the same compiled code.
         if calls not in _torch.function_modes():
             undo.enter_context(calls)
+        undo.callback(ledger.settle_fixes)
         with ledger.working():
             for node in backward.nodes_behind(roots):
                 undo.callback(node.register_hook(functools.partial(this_pass.after, node)).remove)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._torch import explain as private
 from .origin import Origin
 from .report import Site
-from .saved import Write, parts_of
+from .saved import Write, first_part
 
 _NOTE = "safe_ops: made by"  # in a node's metadata
 _REMEMBERED_WRITES = 4096
@@ -61,4 +61,5 @@ class History:
 
 
 def _memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    return next((part.untyped_storage() for part in parts_of(private.unwrapped(tensor)).values()), None)
+    part = first_part(tensor)
+    return None if part is None else part.untyped_storage()

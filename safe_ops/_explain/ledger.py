@@ -14,10 +14,13 @@ from .. import _activations, _torch
 from .._native.loader import extension
 from .._torch import explain as private
 from . import advice
+from .advice import Advice
+from .fixes import Fixes
 from .history import History
 from .origin import Origin
 from .report import Conflict, Kind, Report, Site
-from .saved import STATISTICS, Saved, Write, is_readable, parts_of, same_bytes, storage_of
+from .saved import STATISTICS, Saved, Write, first_part, is_readable, parts_of, same_bytes, storage_of
+from .tracing import Tracer
 
 # The only writes that the fallback lets through beside a backward hook.
 _ROUTED_WRITES = {"add_", *(f"{row.operator}_" for row in _activations.TABLE)}
@@ -34,6 +37,8 @@ class _Holdings:
 class Ledger:
     def __init__(self) -> None:
         self.report, self.history = Report(), History()
+        self.tracer = Tracer(first_part)
+        self._fixes = Fixes(self.tracer)
         self._collections: list[list[Saved]] = []
         self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Holdings] = weakref.WeakKeyDictionary()
         self._storageless = _Holdings()  # told of every write to such a tensor; their versions sort out which
@@ -72,6 +77,8 @@ class Ledger:
                 earlier = holdings.latest.get(geometry)  # an RNN saves its weights at every step
                 copy = earlier.copy if earlier and same_bytes(earlier.copy, live) else live.detach().clone()
                 saved = holdings.latest[geometry] = Saved(tensor, live, copy, Origin())
+            if not saved.parameter:
+                saved.reading = self.tracer.reading_of(live)
             for each in self._all_holdings(live):
                 each.saved.add(saved)
             for collection in self._collections:
@@ -81,6 +88,7 @@ class Ledger:
     def before_write(self, tensor: Tensor, write: Write) -> list[Saved]:
         """Gives the saved tensors that `after_write` should look at."""
         with self.working():
+            write.writer = self.tracer.writer_of(tensor, write.origin)
             exposed = {saved for each in self._all_holdings(tensor) for saved in each.saved if not saved.is_outdated()}
             for saved in exposed:
                 saved.last_write = write
@@ -122,8 +130,18 @@ class Ledger:
         else:
             identity = op, saved.origin.identity(), write and (write.op, write.origin.identity())
         sites = saved.origin.site(op), write.origin.site(write.op) if write else None
-        conflict = Conflict(kind, *_describe(saved.copy), saved.parameter, *sites, protection is not None, fix)
-        self.report._add((kind, conflict.handled, identity), conflict)
+        conflict = Conflict(kind, *_describe(saved.copy), saved.parameter, *sites, protection is not None, "")
+        self._enter((kind, conflict.handled, identity), conflict, fix, write, saved)
+
+    def _enter(self, identity: Hashable, conflict: Conflict, fix: Advice, write: object, saved: Saved | None) -> None:
+        conflict.fix = fix.around(fix.words)
+        entry = self.report._add(identity, conflict)
+        if isinstance(write, Write):
+            self._fixes.note(entry, fix, write, saved)
+
+    def settle_fixes(self) -> None:
+        with self._lock:
+            self._fixes.settle()
 
     def report_compiled(self, saved: Saved, op: str, cause: str) -> None:
         write = saved.last_write
@@ -140,7 +158,7 @@ class Ledger:
         source: Site,
         write: Write | Site | None,
         cause: str,
-        fix: str,
+        fix: Advice,
         identity: Hashable,
         handled: bool = False,
     ) -> None:
@@ -149,8 +167,8 @@ class Ledger:
         where = write.origin.identity() if isinstance(write, Write) else write
         with self.working():
             parameter = tensor is not None and isinstance(_torch.root(tensor), torch.nn.Parameter)
-            conflict = Conflict(kind, *_describe(tensor), parameter, source, written, handled, fix, cause=cause)
-            self.report._add((kind, handled, identity, where), conflict)
+            conflict = Conflict(kind, *_describe(tensor), parameter, source, written, handled, "", cause=cause)
+            self._enter((kind, handled, identity, where), conflict, fix, write, None)
 
     def report_hooked(self, tensor: Tensor, hook: Origin, write: Write, under_hooks: bool) -> None:
         """A write to what a full backward hook has wrapped, which stock forbids."""
@@ -158,13 +176,13 @@ class Ledger:
         routed = settings is not None and settings.route and (extension is not None or not under_hooks)
         patchable = not write.out and (extension is not None or write.op in _ROUTED_WRITES)
         handled = patchable and (routed or write.origin.in_safe_op)
-        fix = (
-            "safe_ops allows this write, and the hook still runs." if handled else advice.out_of_place(write, patchable)
-        )
+        allowed = Advice("safe_ops allows this write, and the hook still runs.")
+        fix = allowed if handled else advice.out_of_place(write, patchable)
         sites = hook.site("a full backward hook"), write.origin.site(write.op)
         with self.working():
-            conflict = Conflict("hook", *_describe(tensor), False, *sites, handled, fix)
-            self.report._add(("hook", handled, hook.identity(), write.op, write.origin.identity()), conflict)
+            conflict = Conflict("hook", *_describe(tensor), False, *sites, handled, "")
+            identity = "hook", handled, hook.identity(), write.op, write.origin.identity()
+            self._enter(identity, conflict, fix, write, None)
 
 
 def _is_guardable(saved: Saved) -> bool:
@@ -205,19 +223,19 @@ def _is_scratch(saved: Saved, node: Any) -> bool:
     return saved.live.dtype == torch.uint8 and node is not None and "Rnn" in node.name()  # backward's workspace
 
 
-def _protection(saved: Saved, write: Write | None, op: str, returned: Tensor | None) -> str | None:
+def _protection(saved: Saved, write: Write | None, op: str, returned: Tensor | None) -> Advice | None:
     """Why the conflict does no harm when the program runs with the parts of safe_ops that it uses, if so."""
     settings = saved.origin.settings
     if returned is not None and storage_of(returned) is storage_of(saved.live):
         return None  # a replay reads the overwritten tensor itself
     routed = settings is not None and settings.route and returned is None
     if saved.origin.in_safe_op or (routed and "batch_norm" in op):
-        return "the safe op keeps what its gradient needs." if write or saved.is_outdated() else None
+        return Advice("the safe op keeps what its gradient needs.") if write or saved.is_outdated() else None
     if not saved.is_outdated() or not _is_guardable(saved):
         return None
     if settings is not None:
         allowed = not saved.parameter or settings.parameters == "allow"
-        return "it was saved under guard(), patch() or convert(), which keep its values." if allowed else None
+        return Advice("it was saved under guard(), patch() or convert(), which keep its values.") if allowed else None
     if write and write.spared and returned is None:
-        return "the safe in-place op keeps the old values for the op that saved them."
+        return Advice("the safe in-place op keeps the old values for the op that saved them.")
     return None

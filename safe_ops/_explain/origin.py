@@ -13,6 +13,7 @@ from types import FrameType
 from torch import Tensor, nn
 from torch.nn import Module
 
+from .. import _torch
 from .._guard import scope
 from .._torch import backward, frames
 from .._torch import explain as private
@@ -37,6 +38,10 @@ def traced_at(place: Place | None, module: tuple[str, str] | None, op: str | Non
         yield
     finally:
         _traced.reset(token)
+
+
+def is_traced() -> bool:
+    return _traced.get() is not None
 
 
 def _lines(error: BaseException | None) -> Iterator[tuple[FrameType, int]]:
@@ -79,6 +84,11 @@ class Origin:
     def innermost_module(self) -> Module | None:
         """The one that the user's line led to, if it did."""
         return self._modules[0][0]() if self._below else None
+
+    def calls_observed_module(self) -> bool:
+        """Whether one of the modules that the user's line led to has hooks."""
+        modules = (reference() for reference, _ in self._modules[: self._below])
+        return any(module is not None and _torch.is_observed(module) for module in modules)
 
     def name_of(self, tensor: Tensor) -> str | None:
         """That of a parameter or buffer of a module that was being called."""

@@ -13,11 +13,13 @@ from .._native.loader import extension
 from .._torch import backward
 from .._torch import explain as private
 from . import advice
+from .advice import Advice
 from .history import Written
 from .ledger import Ledger
 from .origin import Origin
 from .report import OUTCOMES, Kind, Site
 from .saved import Write
+from .tracing import Writer
 
 _SEEN = "_safe_ops_explained_to"  # on an error, the reports that have it already
 
@@ -26,13 +28,14 @@ class Call(NamedTuple):
     op: str
     tensors: Sequence[Tensor]  # any that it writes come first
     out: bool = False
+    writer: Writer | None = None
 
 
 class _Refusal(NamedTuple):
     message: str
     kind: Kind
     cause: str
-    fix: Callable[[Write, Tensor | None], str]
+    fix: Callable[[Write, Tensor | None], Advice]
     is_culprit: Callable[[Tensor], bool] = lambda tensor: True
 
 
@@ -44,23 +47,23 @@ def _is_leaf(tensor: Tensor) -> bool:
     return _torch.root(tensor).is_leaf and _torch.root(tensor).requires_grad
 
 
-def _unlockable(write: Write, tensor: Tensor | None) -> str:
+def _unlockable(write: Write, tensor: Tensor | None) -> Advice:
     is_ordinary = tensor is not None and not (_is_leaf(tensor) or private.is_wrapper(tensor))
     by_operator = not (write.out or write.op.startswith("_foreach_") or write.op == "apply")
     return advice.out_of_place(write, or_patch=extension is not None and is_ordinary and by_operator)
 
 
-def _says(fix: str) -> Callable[[Write, Tensor | None], str]:
+def _says(fix: Advice) -> Callable[[Write, Tensor | None], Advice]:
     return lambda write, tensor: fix
 
 
-def _out_of_place(write: Write, tensor: Tensor | None) -> str:
+def _out_of_place(write: Write, tensor: Tensor | None) -> Advice:
     return advice.out_of_place(write)
 
 
 _RAISES = "Stock PyTorch raises."
 _TOO_SMALL = f"is written in place with a result that has a larger shape or a wider dtype than its own. {_RAISES}"
-_USED_AFTER = _says("Put .clone() after the call that made the view, or take the view after the write.")
+_USED_AFTER = _says(advice.STALE_VIEW)
 _TABLE = [
     _Refusal(
         r"leaf Variable that requires grad|cannot resize variables that require grad",
@@ -115,7 +118,7 @@ _TABLE = [
         r"some elements of the input tensor and the written-to tensor",
         "overlap",
         f"shares memory with an operand of the write, which would read values that it has just changed. {_RAISES}",
-        _says("Put .clone() after the operand that is read."),
+        _says(advice.OVERLAPPING_OPERAND),
     ),
     _Refusal(
         r"attempted to call in-place operation|vmap: .*(inplace|in-place)|Batch norm got a batched tensor",
@@ -127,13 +130,13 @@ _TABLE = [
         r"output with shape .* doesn't match the broadcast shape|can't be cast to the desired output type",
         "refused",
         _TOO_SMALL,
-        _out_of_place,
+        advice.for_too_small,
     ),
     _Refusal(
         r"out=\.\.\. arguments don't support automatic differentiation",
         "refused",
         f"is given as out=, which autograd cannot record. {_RAISES}",
-        _out_of_place,
+        advice.only_out_of_place,
     ),
 ]
 _ANY = re.compile(r"\bin-?place\b|has been mutated|overwritten by a subsequent run", re.I)
@@ -151,6 +154,7 @@ def account_for(error: BaseException, ledger: Ledger, call: Call | None = None) 
             with ledger.working():
                 if _report(cause, ledger, call if cause is error else None):
                     vars(cause)[_SEEN] = (*seen, id(ledger.report))
+                    ledger.settle_fixes()
                     return
 
 
@@ -170,7 +174,7 @@ def _report(error: RuntimeError, ledger: Ledger, call: Call | None) -> bool:
         return True
     if call is None or call.op in ("backward", "grad"):
         call = _call_in(error, origin)
-    write = Write(call.op, "self", call.out, origin)
+    write = Write(call.op, "self", call.out, origin, writer=call.writer)
     refusal = next((row for row in _TABLE if re.search(row.message, message)), None)
     if refusal and refusal.cause is _TOO_SMALL:
         if not (call.out or call.op.endswith("_")):  # the write is part of an operator's own workings
@@ -221,7 +225,9 @@ def _latest_write(ledger: Ledger, shape: Sequence[int], version: int) -> Written
 def _report_written(kind: Kind, written: Written, ledger: Ledger, cause: str) -> None:
     source = written.birth.site() if written.birth else Site("a line that explain did not see")
     tensor = torch.empty(written.shape, dtype=written.dtype, device="meta")
-    ledger.add(kind, tensor, source, written.write, cause, advice.out_of_place(written.write), source.line)
+    # Where the saving op is unknown, it may be on the writing line, and would then save a copy that was made before.
+    fix = advice.out_of_place(written.write) if kind == "cached" else advice.only_out_of_place(written.write)
+    ledger.add(kind, tensor, source, written.write, cause, fix, source.line)
 
 
 def _report_version(found: re.Match[str], ledger: Ledger) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import textwrap
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
@@ -27,6 +28,7 @@ OUTCOMES = {
     "silent": "was overwritten before backward used it. Stock PyTorch does not notice, and uses the new values.",
     "hook": "was overwritten after a backward hook wrapped it. Stock PyTorch raises in forward.",
 }
+_UNBREAKABLE = "\0"  # It stands for a space in code, which is to be copied as one line.
 # How an entry introduces its two sites, where that is not "Made by" and "Refused at".
 _LABELS = {
     **dict.fromkeys(["version", "silent", "compiled"], ("Saved by", "Overwritten by")),
@@ -87,12 +89,13 @@ class Conflict:
                 f"   {first} {self.saved.describe()}",
                 f"   {second} {writer}",
                 textwrap.fill(
-                    self.fix,
+                    re.sub("`.*?`", lambda code: code[0].replace(" ", _UNBREAKABLE), self.fix),
                     100,
                     initial_indent="   Handled: " if self.handled else "   Fix: ",
                     subsequent_indent="      ",
                     break_on_hyphens=False,
-                ),
+                    break_long_words=False,
+                ).replace(_UNBREAKABLE, " "),
             ]
         )
 
@@ -104,10 +107,12 @@ class Report(Sequence[Conflict]):
         self._conflicts: dict[Hashable, Conflict] = {}
         self.checked = 0
 
-    def _add(self, identity: Hashable, conflict: Conflict) -> None:
+    def _add(self, identity: Hashable, conflict: Conflict) -> Conflict:
+        """Gives the entry that stands for it."""
         first = self._conflicts.setdefault(identity, conflict)
         if first is not conflict:
             first.count += 1
+        return first
 
     def _listed(self) -> list[Conflict]:
         """A write that is a conflict in eager mode too is listed as that alone."""

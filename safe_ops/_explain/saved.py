@@ -1,6 +1,7 @@
 """One saved tensor, with a copy of its values and the writes that it has met."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import _torch
 from .._torch import explain as private
 from .origin import Origin
+from .tracing import Reading, Writer
 
 STATISTICS = ("running_mean", "running_var")  # as BatchNorm's operators name them
 
@@ -19,6 +21,8 @@ class Write:
     out: bool  # it was given as out=
     origin: Origin
     spared: bool = False  # a safe op made it, and backward has been through that op
+    writer: Writer | None = None  # its operation in the source, if that is known
+    spoiled: set[Hashable] = dataclasses.field(default_factory=set)  # the operands that backward missed because of it
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -33,6 +37,10 @@ def parts_of(tensor: Tensor) -> dict[str, Tensor]:
         return {"": tensor}
     inner = private.inner_tensors(tensor).items()
     return {f"{name}.{below}": part for name, each in inner for below, part in parts_of(each).items()}
+
+
+def first_part(tensor: Tensor) -> Tensor | None:
+    return next(iter(parts_of(private.unwrapped(tensor)).values()), None)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -58,6 +66,7 @@ class Saved:
         self.origin = origin
         self.version = _torch.version(live)
         self.parameter = isinstance(_torch.root(tensor), torch.nn.Parameter)
+        self.reading: Reading | None = None
         self.reads = 0
         self.reported = False
         self.last_write: Write | None = None  # while the version stood: if that has moved, this write moved it
