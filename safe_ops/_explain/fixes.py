@@ -80,10 +80,10 @@ class Fixes:
             if caller in memory.writers and not (caller is node and reading.knows_target):
                 return  # A write in there might go to the copy.
             yield tuple(Edit(operand, Change.CLONE) for operand in operands)
-        if reading.operands or node is writer.node or node in self._tracer.give_several:
+        if reading.operands or node in self._tracer.give_several:
             return
         if target is None:
-            is_result = memory.maker is node and (reading.is_new or node in memory.writers)
+            is_result = memory.maker is node and node is not writer.node and (reading.is_new or node in memory.writers)
             if is_result and not saved.origin.calls_observed_module():  # A hook might keep it.
                 yield (Edit(node, Change.CLONE),)
         elif memory.maker is target:

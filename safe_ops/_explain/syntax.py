@@ -1,22 +1,23 @@
 """The program's source: which expression a frame is running, and what that expression reads and writes."""
 
 import ast
+import functools
 import itertools
 import linecache
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _INLINE_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute, ast.AugAssign)
+_REMEMBERED_FILES = 16  # A test suite may run many blocks over the same few.
 
 
 class File(ast.Module):
     name: str
-    lines: list[str]
+    lines: Sequence[str]
 
 
 class Sources:
@@ -40,7 +41,7 @@ class Sources:
         if column is None:
             return None
         if code.co_filename not in self._by_end:
-            self._by_end[code.co_filename] = _operations_by_end(code.co_filename)
+            self._by_end[code.co_filename] = _operations_by_end(code.co_filename, *linecache.getlines(code.co_filename))
         # A method call's instruction starts at the method's name, if that is on a later line than its object.
         ending = self._by_end[code.co_filename].get((end_line, end_column), [])
         node = max((each for each in ending if _start(each) <= (line, column)), key=_start, default=None)
@@ -48,8 +49,8 @@ class Sources:
         return above if isinstance(above, ast.AugAssign) and above.target is node else node
 
 
-def _operations_by_end(name: str) -> dict[object, list[ast.expr | ast.stmt]]:
-    lines = linecache.getlines(name)
+@functools.lru_cache(_REMEMBERED_FILES)
+def _operations_by_end(name: str, *lines: str) -> dict[object, list[ast.expr | ast.stmt]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gave them when it compiled the file.
@@ -159,11 +160,11 @@ def bound_by(statement: ast.AST) -> list[str]:
     return [ast.unparse(target) for target in pending]
 
 
-def reads_of(name: str, within: Iterable[ast.AST]) -> Iterator[Any]:
-    node: Any
+def _reads_of(name: str, within: Iterable[ast.AST]) -> Iterator[ast.Name]:
     for node in itertools.chain.from_iterable(map(ast.walk, within)):
-        is_named = isinstance(node, ast.Name) and node.id in (name, "locals", "eval")
-        if is_named and (isinstance(node.ctx, ast.Load) or isinstance(parent(node), ast.AugAssign)):
+        if not isinstance(node, ast.Name) or node.id not in (name, "locals", "eval"):
+            continue
+        if isinstance(node.ctx, ast.Load) or isinstance(parent(node), ast.AugAssign):
             yield node
 
 
@@ -175,7 +176,7 @@ def is_read_after(name: str, node: ast.AST, is_local: bool, spent: Collection[as
     statement = statement_of(node)
     if is_inline(node) or is_compound(statement):
         return True
-    for read in reads_of(name, [statement]):
+    for read in _reads_of(name, [statement]):
         is_earlier = isinstance(node, ast.expr) and _start(read) < _start(node)
         if not any(each is node or (is_earlier and each in spent) for each in outwards(read)):
             return True
@@ -184,29 +185,32 @@ def is_read_after(name: str, node: ast.AST, is_local: bool, spent: Collection[as
     if not is_local:
         return True
     scope = scope_of(statement)
-    jumps = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(scope))
     for inner, outer in itertools.pairwise(outwards(statement)):
         if inner is scope:
             break
-        if hasattr(outer, "handlers") and any(reads_of(name, [outer])):
+        if hasattr(outer, "handlers") and any(_reads_of(name, [outer])):
             return True
         block = next(value for _, value in ast.iter_fields(outer) if isinstance(value, list) and inner in value)
         following = block[block.index(inner) :] if isinstance(inner, ast.stmt) else [inner]
         verdict = False if isinstance(inner, ast.Return) else _first_use(name, following[1:])
-        if verdict or (verdict is False and not jumps):
+        if verdict or (verdict is False and not _has_jumps(scope)):
             return verdict
         if isinstance(outer, LOOPS):
             header = outer.test if isinstance(outer, ast.While) else outer.iter
             again = name not in bound_by(outer) and _first_use(name, outer.body)
-            if again or any(reads_of(name, [header, *outer.orelse])):
+            if again or any(_reads_of(name, [header, *outer.orelse])):
                 return True
     return False
+
+
+def _has_jumps(scope: ast.AST) -> bool:
+    return any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(scope))
 
 
 def _first_use(name: str, statements: Sequence[ast.AST]) -> bool | None:
     """True if the statements may read a variable, False if they surely drop its value first, and otherwise None."""
     for statement in statements:
-        if any(reads_of(name, [statement])):
+        if any(_reads_of(name, [statement])):
             return True
         if isinstance(statement, ast.Return) or (not isinstance(statement, ast.For) and name in bound_by(statement)):
             return False

@@ -4,6 +4,7 @@ import ast
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -90,6 +91,7 @@ class Tracer:
         self._results: dict[ast.AST, _Extent] = {}  # the latest of each expression that PyTorch computes
         self.give_several: set[ast.AST] = set()  # Their value may be a tuple.
         self._writers: dict[Hashable, Writer] = {}
+        self._can_search = True
 
     def _steps(self) -> list[Step]:
         """The user's frames, out to the one that began the block. A compiled graph has none."""
@@ -183,7 +185,8 @@ class Tracer:
     def _freedom(self, tensor: Tensor, extent: _Extent, call: Call, where: Origin, steps: list[Step]) -> Freedom:
         step, memory = steps[0], extent.memory
         assert step.node
-        if memory.maker is None or isinstance(_torch.root(tensor), torch.nn.Parameter):
+        is_state = where.in_optimizer or isinstance(_torch.root(tensor), torch.nn.Parameter)
+        if memory.maker is None or is_state or not self._can_search:
             return Freedom()  # Anything may refer to it.
         within = ast.walk(_target_of(step) or step.node)
         paths = {ast.unparse(each): each for each in within if self._is_on(memory, step.value_of(each))}
@@ -199,9 +202,10 @@ class Tracer:
 
         root = next((each.id for each in ast.walk(path) if isinstance(each, ast.Name)), None) if path else None
         try:
-            found = variables.references(steps, root, memory.saved_operands)
-            others = [each for each in found if self._is_on(memory, each.tensor)]
+            is_wanted = functools.partial(self._is_on, memory)
+            others = list(variables.references(steps, is_wanted, root, memory.saved_operands))
         except variables.TooManyObjects:
+            self._can_search = False
             return Freedom()
         own = next((each for each in others if _is_reference_by(path, root, held, steps, each)), None)
         others = [each for each in others if each is not own]
@@ -251,9 +255,15 @@ def _target_of(step: Step) -> ast.AST | None:
         return None
     if out := syntax.keyword(node, "out"):
         return out
+    if isinstance(layer := step.value_of(node.func), torch.nn.Module):
+        return next(iter(node.args), None) if vars(layer).get("inplace") is True and _is_torchs(layer) else None
     flag = syntax.keyword(node, "inplace")
     is_in_place = syntax.called_name(node).endswith("_") or (flag is not None and step.value_of(flag) is not False)
     return _first_argument(node, step) if is_in_place else None
+
+
+def _is_torchs(layer: torch.nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.")
 
 
 def _has_gradient_taken(path: ast.AST) -> bool:

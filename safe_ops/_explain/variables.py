@@ -11,7 +11,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -94,8 +94,10 @@ class TooManyObjects(Exception):
     pass
 
 
-def references(steps: Sequence[Step], through: str | None, spent: Collection[ast.AST]) -> Iterator[Reference]:
-    """Each reference to a tensor that the program may follow once the present operation is over.
+def references(
+    steps: Sequence[Step], is_wanted: Callable[[Tensor], bool], through: str | None, spent: Collection[ast.AST]
+) -> Iterator[Reference]:
+    """Each reference to a wanted tensor that the program may follow once the present operation is over.
 
     The innermost frame's variable `through` is searched in any case.
     """
@@ -105,7 +107,7 @@ def references(steps: Sequence[Step], through: str | None, spent: Collection[ast
         while pending:
             each = pending.pop()
             if issubclass(type(each), Tensor):
-                if each is not value or _is_needed(name, step, steps, spent):
+                if is_wanted(each) and (each is not value or _is_needed(name, step, steps, spent)):
                     yield Reference(each, name, step, each is value)
             elif id(each) not in seen:
                 is_temporary = each is value and type(each) in (tuple, list, dict)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import CONFLICT, held_bytes, leaf
 from support.cases import cases, load
+from support.fixes import GIVES_CODE
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -62,7 +63,7 @@ def test_names_both_lines_of_a_case_and_clears_its_rewrite(path):
     assert list(explained(case.run, True)) == []
     conflict = explained(case.run, False)[0]
     assert (conflict.kind, conflict.saved.op, conflict.handled) == (kind, op, False)
-    assert fix in conflict.fix
+    assert fix in conflict.fix or not GIVES_CODE
     for site, piece in (conflict.saved, saving), (conflict.written, writing):
         if piece is None:
             assert site is None
@@ -95,8 +96,9 @@ def test_one_run_lists_all_and_merges_repeats(capsys):
     assert (report[2].shape, report[2].dtype, report[2].written.op) == ((2, 4), "float32", "add_")
     printed = capsys.readouterr().err
     assert printed == f"{report}\n"
-    for piece in "3 in-place conflicts", "float32, [2, 4]", f".py:{report[2].written.line}: y +=", "y + (x * 2 + 1)":
+    for piece in "3 in-place conflicts", "float32, [2, 4]", f".py:{report[2].written.line}: y +=":
         assert piece in printed
+    assert "y + (x * 2 + 1)" in printed or not GIVES_CODE
 
 
 def test_reports_when_the_block_raises_and_undoes_everything(capsys):

@@ -1,12 +1,14 @@
 """explain() on the in-place errors other than a plain version conflict."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import leaf
 from support.cases import cases, load
+from support.fixes import GIVES_CODE, has_code, run_edited
 from support.sparing import Reverse
 from torch import nn
 
@@ -55,14 +57,18 @@ def is_right(program):
 
 
 def check(program, kind, source, writing, fix):
-    """The rewrite follows the fix that is named."""
+    """The rewrite follows the fix that is named. A fix that is given as code is also applied as it stands."""
     with safe_ops.explain(quiet=True) as report:
         program(True)
     assert not report, str(report)
     (conflict,) = report = explained(program, False)
     assert conflict.kind in kind and not conflict.handled, str(report)
     assert source in conflict.saved.source and writing in conflict.written.source, str(report)
-    assert fix in conflict.fix and conflict.cause.split(". ")[0][:40] in str(report), str(report)
+    assert conflict.cause.split(". ")[0][:40] in str(report), str(report)
+    assert fix in conflict.fix or not GIVES_CODE, str(report)
+    if has_code(conflict):
+        file = Path(program.__code__.co_filename)
+        assert is_right(lambda by_hand: program(True) if by_hand else run_edited(file, report, program.__name__, False))
     assert not is_right(program)
     with safe_ops.patch(parameters="raise"):
         assert ("patch()" in conflict.fix) == is_right(program), str(report)

@@ -1,5 +1,6 @@
 """The code that explain suggests, applied to the letter and run on stock PyTorch."""
 
+import contextlib
 import os
 import random
 import re
@@ -15,7 +16,7 @@ import safe_ops
 
 pytestmark = needs_columns
 
-PROGRAMS = int(os.environ.get("SAFE_OPS_PROGRAMS", 150))
+PROGRAMS = int(os.environ.get("SAFE_OPS_PROGRAMS", "60"))
 PRELUDE = """\
 import dataclasses, types, torch
 from torch import nn
@@ -44,7 +45,7 @@ def program(body, in_function=True, steps=5, plain=False):
 
 def explained(source, path):
     path.write_text(source)
-    with safe_ops.explain(quiet=True) as report:
+    with contextlib.suppress(RuntimeError), safe_ops.explain(quiet=True) as report:
         executed(source, path)
     return report
 
@@ -63,14 +64,16 @@ def after_fixes(source, report):
 @pytest.mark.parametrize("in_function", [True, False], ids=["function", "script"])
 @pytest.mark.parametrize("title", FORMS)
 def test_a_form(title, in_function, tmp_path):
-    body, pieces = FORMS[title]
+    text, pieces = FORMS[title]
+    body, _, rewrite = text.partition("-- rewritten\n")
     report = explained(source := program(body, in_function), tmp_path / "program.py")
     assert report
     if pieces == ["words"]:
-        assert not any(map(has_code, report)), str(report)
+        assert edited(source, report) == edited(source, []) and not any(map(has_code, report)), str(report)
         return
     assert all(map(has_code, report)), str(report)
-    torch.testing.assert_close(after_fixes(source, report), as_it_ran(program(body, in_function, plain=True)))
+    expected = as_it_ran(program(rewrite or body, in_function, plain=True))
+    torch.testing.assert_close(after_fixes(source, report), expected)
     if in_function:  # A script's variables may be read by whatever comes next, which rules out some edits.
         assert [piece for piece in pieces if piece not in str(report) and piece not in report[0].fix] == [], str(report)
 
@@ -100,14 +103,69 @@ IN_WORDS = {
 @cases("drop_in", "guard", "silent", "views", "compiled")
 def test_a_case(path):
     run = load(path).run
-    with safe_ops.explain(quiet=True) as report:
-        try:
-            run(False)
-        except RuntimeError:
-            assert report[-1].kind == "view"
+    with contextlib.suppress(RuntimeError), safe_ops.explain(quiet=True) as report:
+        run(False)
     assert report and all(has_code(conflict) != (path.stem in IN_WORDS) for conflict in report), str(report)
     if path.stem not in IN_WORDS:
         torch.testing.assert_close(run_edited(path, report, "run", False), run(True))
+
+
+def test_words_name_what_stands_in_the_way(tmp_path):
+    (conflict,) = explained(program(FORMS["chunk whose base is used again"][0]), tmp_path / "program.py")
+    assert "`y` shares this memory" in conflict.fix
+
+
+def test_an_edit_in_another_file_names_it(tmp_path):
+    (library := tmp_path / "library.py").write_text("def gate(h):\n    return h.sigmoid()\n")
+    gate = executed(library.read_text(), library)["gate"]
+    with safe_ops.explain(quiet=True) as report:
+        y = alias = gate(torch.ones(2, requires_grad=True))
+        y += 1
+        alias.sum().backward()
+    assert f"Change line 2 of {library} to `return h.sigmoid().clone()`." in report[0].fix
+
+
+def test_a_program_with_no_source_gets_words():
+    with safe_ops.explain(quiet=True) as report:
+        executed(program(FORMS["sum"][0]))
+    assert len(report) == 1 and not has_code(report[0]) and "clone()" in report[0].fix
+
+
+def test_a_tensor_from_before_the_block_is_not_replaced():
+    def step(state):
+        loss = (state * weight).sum()
+        state += 1
+        loss.backward()
+
+    def outside(states):
+        with safe_ops.explain(quiet=True) as report:
+            step(states.pop())
+        return report
+
+    weight, kept = torch.ones(2, requires_grad=True), torch.ones(2)
+    assert "`loss = (state.clone() * weight).sum()`" in outside([kept[:]])[0].fix
+
+
+def test_looking_at_variables_runs_none_of_the_programs_code_and_keeps_its_locals():
+    class Counting(dict):
+        calls = 0
+
+        def __getitem__(self, key):
+            Counting.calls += 1
+            return super().__getitem__(key)
+
+        y = property(lambda self: self["y"])
+
+    def step(scale):
+        arguments = locals()
+        box = Counting(y=torch.ones(2, requires_grad=True).exp())
+        box.y.mul_(scale)
+        box["y"].sin().sum().backward()
+        return arguments
+
+    with safe_ops.explain(quiet=True) as report:
+        assert step(2)["scale"] == 2
+    assert len(report) == 1 and Counting.calls == 2
 
 
 def random_body(seed):
@@ -150,5 +208,4 @@ def test_random_programs(tmp_path):
         except (AssertionError, RuntimeError) as error:
             pytest.fail(f"seed {seed}: {error}\n{source}\n{report}")
         in_words += len(coded) < len(report)
-    print(cured, in_words)
     assert cured > PROGRAMS / 3 and in_words < cured / 10

@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="this Python gives advice in words only")
+GIVES_CODE = sys.version_info >= (3, 11)
+needs_columns = pytest.mark.skipif(not GIVES_CODE, reason="this Python gives advice in words only")
 
 _SENTENCES = {
     "write": r"Write `(?P<new>.*?)`",
