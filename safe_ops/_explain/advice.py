@@ -99,7 +99,8 @@ def for_leaf(write: Write, tensor: Tensor | None) -> Advice:
             f"If it sets or updates the parameter, put {update} If it is part of the forward pass, leave the parameter "
             "as it is: write to a clone() of it under another name, and use that."
         )
-    return out_of_place(write)._replace(after=f"But if the leaf itself is to be updated, put {update}")
+    words = f"{_edit(write)} The leaf must keep its own name, if its gradient is wanted."
+    return Advice(words, _new_tensor(write), after=f"But if the leaf itself is to be updated, put {update}")
 
 
 def for_expanded(write: Write, tensor: Tensor | None) -> Advice:

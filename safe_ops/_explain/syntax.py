@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _INLINE_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_RUN_LATER = (*_FUNCTIONS, ast.Lambda, ast.GeneratorExp)
 _OPERATIONS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute, ast.AugAssign)
 _REMEMBERED_FILES = 16  # A test suite may run many blocks over the same few.
 
@@ -168,7 +169,7 @@ def _reads_of(name: str, within: Iterable[ast.AST]) -> Iterator[ast.Name]:
             yield node
 
 
-def is_read_after(name: str, node: ast.AST, is_local: bool, spent: Collection[ast.AST]) -> bool:
+def is_read_after(name: str, node: ast.AST, spent: Collection[ast.AST]) -> bool:
     """Whether the value that a variable has while `node` runs may be read once that has finished.
 
     A value that the statement has loaded earlier may still be waiting to be used, unless it is in a `spent` operand.
@@ -182,9 +183,10 @@ def is_read_after(name: str, node: ast.AST, is_local: bool, spent: Collection[as
             return True
     if name in bound_by(statement):
         return False
-    if not is_local:
-        return True
     scope = scope_of(statement)
+    later = (each for each in ast.walk(scope) if isinstance(each, _RUN_LATER) and each is not scope)
+    if not isinstance(scope, _FUNCTIONS) or any(_reads_of(name, later)):
+        return True  # Anything may read a global, as the next cell of a notebook does.
     for inner, outer in itertools.pairwise(outwards(statement)):
         if inner is scope:
             break

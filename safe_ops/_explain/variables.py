@@ -122,7 +122,7 @@ def references(
 def _roots(steps: Sequence[Step]) -> Iterator[tuple[Step, str, Any]]:
     tables = {}
     for step in steps:
-        if step.frame.f_globals is not (step.in_function or step.frame.f_locals):
+        if step.in_function or step.frame.f_locals is not step.frame.f_globals:
             yield from ((step, name, value) for name, value in step.variables.items())
         tables[id(step.frame.f_globals)] = step  # The outermost frame tells whether a global is about to be replaced.
     for step in tables.values():
@@ -131,11 +131,11 @@ def _roots(steps: Sequence[Step]) -> Iterator[tuple[Step, str, Any]]:
 
 def _is_needed(name: str, step: Step, steps: Sequence[Step], spent: Collection[ast.AST]) -> bool:
     code = step.frame.f_code
-    if step.node is None or (step.in_function and name not in code.co_varnames):
+    if step.node is None or (step.in_function and name not in (*code.co_varnames, *code.co_cellvars)):
         return True
     if step is steps[-1] and name in syntax.parameters_of(syntax.scope_of(step.node)):
         return True  # The caller, which is not searched, has it too.
-    return syntax.is_read_after(name, step.node, step.in_function and name not in code.co_cellvars, spent)
+    return syntax.is_read_after(name, step.node, spent)
 
 
 def _contents(value: Any, seen: set[int]) -> list[Any]:

@@ -35,7 +35,7 @@ EXPECTED = {
     "hidden_state_not_detached_across_steps": ("version", "addmm", "m(window, hidden)", ".step()", "hidden state"),
     "index_tensor_advanced_in_loop": ("version", "embedding", "m(position)", "position += 1", "position + 1"),
     "sigmoid_then_box_decode": ("version", "sigmoid", ".sigmoid()", "boxes[:, :2] =", "boxes = boxes.clone()"),
-    "spectral_norm_vectors_updated_twice": ("version", "dot", "u.dot(", "out=left", "Drop out="),
+    "spectral_norm_vectors_updated_twice": ("version", "dot", "u.dot(", "out=left", "`left = F.normalize("),
     "stateful_rnn_state_copy": ("version", "addmm", "outputs, last =", "carried.copy_", "clone()"),
     "fused_adam_step_before_generator_backward": ("silent", "addmm", "-m.disc(fake)", ".step()", "Call this"),
     "input_buffer_refilled_through_numpy": ("silent", "addmm", "torch.from_numpy", None, "NumPy"),

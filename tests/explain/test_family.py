@@ -87,7 +87,7 @@ def parameter_clamped(rewritten):
 
 def leaf_into_inplace_layer(rewritten):
     x = torch.ones(2, requires_grad=True)
-    nn.Sequential(nn.ReLU(not rewritten))(x)
+    return nn.Sequential(nn.ReLU(not rewritten))(x)
 
 
 def chunk_scaled(rewritten):
@@ -250,24 +250,24 @@ PROGRAMS = {
     parameter_clamped: ("leaf", "nn.Linear(2, 2)", "clamp_", "torch.no_grad()"),
     leaf_into_inplace_layer: ("leaf", "x = torch.ones", "nn.ReLU", "inplace=False on Sequential.0 (ReLU)"),
     chunk_scaled: ("view", ".chunk(2)", "first *= 2", "`first = first * 2`"),
-    chunk_used_after_its_base: ("view", ".chunk(2)", "y.mul_(2)", "Put .clone() after the call"),
-    reversed_then_activated: ("view", "view_as", "relu_()", "relu() in place of relu_()"),
+    chunk_used_after_its_base: ("view", ".chunk(2)", "y.mul_(2)", "clone() it before the write"),
+    reversed_then_activated: ("view", "view_as", "relu_()", "`y = y.clone()`"),
     leaf_dirtied_by_a_function: ("leaf", "x = torch.ones", "Doubled.apply", "clone()"),
     inference_buffer_updated: ("inference", "torch.zeros(2)", "total += 1", "torch.no_grad()"),
-    shifted_onto_itself: ("overlap", "arange", "queue[1:] =", ".clone() after the operand"),
-    written_through_out: ("refused", "torch.empty", "out=result", "Drop out="),
+    shifted_onto_itself: ("overlap", "arange", "queue[1:] =", "else queue[:-1].clone()`"),
+    written_through_out: ("refused", "torch.empty", "out=result", "else torch.mul(leaf(2), 2)`"),
     filled_under_vmap: ("transform", "torch.zeros(3)", "total += row", "new_zeros()"),
-    overwritten_inside_grad: ("transform", "sigmoid", "add_(1)", "add() in place of add_()"),
-    sparse_scaled: ("version", "sparse.mm", "mul_(2)", "mul() in place of mul_()"),
+    overwritten_inside_grad: ("transform", "sigmoid", "add_(1)", "else y.add(1)`"),
+    sparse_scaled: ("version", "sparse.mm", "mul_(2)", "mm(graph.clone(), x)"),
     sparse_values_scaled: (("silent", "version"), "sparse.mm", "mul_(2)", "clone()"),
-    hooked_view_activated: ("dropped_hook", "register_hook", "relu_()", "relu() in place of relu_()"),
+    hooked_view_activated: ("dropped_hook", "register_hook", "relu_()", "`y = y.clone()`"),
     shared_gradient_scaled_by_a_hook: ("gradient", "a + b", "gradient.mul_", "out of place"),
     shared_gradient_scaled_by_a_kernel: ("gradient", "h + Kernel", "def backward", "clone()"),
     expanded_gradient_scaled: ("overlap", "", "gradient.mul_", "out of place"),
     counts_averaged: ("refused", "arange", "div_(2)", "div() in place of div_()"),
     view_detached: ("refused", "row =", "detach_()", "out of place"),
     unused_output_overwritten: ("compiled", "x.sigmoid()", "mul_(2)", "mul() in place of mul_()"),
-    input_overwritten_after_a_graph: ("compiled", "y = wrap(", "add_(y)", "add() in place of add_()"),
+    input_overwritten_after_a_graph: ("compiled", "y = wrap(", "add_(y)", "else h.add(y)`"),
 }
 
 
