@@ -44,6 +44,10 @@ OWN_GRADIENT = Advice(
     "A backward function or a hook must not write to the gradient that it is given. Compute the result out of place, "
     "or clone() the gradient first. A fused layer may have an option for this, such as in_place=False."
 )
+GATHER_BY_INDEXING = (
+    "gather saves the whole tensor at each step, so copies for it would take quadratic memory. Pick the same elements "
+    "by indexing with a tensor, which saves only the indices."
+)
 STALE_VIEW = Advice("Take the view after the write. If it is to keep the old values, clone() it before the write.")
 OVERLAPPING_OPERAND = Advice("Put .clone() after the operand that is read.", Cure.COPY_OPERAND)
 
@@ -160,7 +164,8 @@ def _twin(write: Write) -> str | None:
         return "Pass inplace=False"
     if write.out:
         return "Drop out="
-    if write.op in _ASSIGNMENTS or not hasattr(Tensor, functional) or re.search(r"[:,.][^=]*\]\s*\S?\S=", site.source):
+    is_to_a_slice = re.match(r"[\w.]+\[.*\]\s*[-+*/%&|^]+=", site.source)
+    if write.op in _ASSIGNMENTS or not hasattr(Tensor, functional) or is_to_a_slice:
         return None
     return (
         f"Call {functional}() in place of {write.op}()" if f"{write.op}(" in site.source else "Compute it out of place"

@@ -38,7 +38,8 @@ def sentences(own: Iterable[Edit], everyones: list[Edit], write: ast.AST) -> Ite
             yield "Put `{0} = {0}.clone()` before {1}.".format(_text(edit.other), where)
         elif not syntax.has_own_lines(statement):
             part = next(each for each in syntax.outwards(edit.node) if _is_whole(each))
-            yield f"On {_lines(part, write)}, replace `{_text(part)}` with `{_text(part, everyones)}`."
+            old = _as_written(part) or _text(part)
+            yield f"On {_lines(part, write)}, replace `{old}` with `{_text(part, everyones)}`."
         elif is_the_write and statement.lineno == statement.end_lineno:
             yield f"Write `{_text(statement, everyones)}`."
         else:
@@ -60,6 +61,13 @@ def _lines(node: Any, write: ast.AST) -> str:
     return lines if file is syntax.file_of(write) else f"{lines} of {file.name.removeprefix(os.getcwd() + os.sep)}"
 
 
+def _as_written(node: Any) -> str | None:
+    """The author's own text, if it is on one line. Positions inside an f-string cannot be trusted."""
+    if node.lineno != node.end_lineno or any(isinstance(each, ast.JoinedStr) for each in syntax.outwards(node)):
+        return None
+    return syntax.file_of(node).lines[node.lineno - 1].encode()[node.col_offset : node.end_col_offset].decode()
+
+
 def _text(node: ast.AST | None, edits: Iterable[Edit] = ()) -> str:
     return ast.unparse(ast.fix_missing_locations(_edited(node, list(edits))))
 
@@ -69,10 +77,8 @@ def _edited(node: Any, edits: list[Edit]) -> Any:
         return [_edited(each, edits) for each in node]
     if not isinstance(node, ast.AST):
         return node
-    is_formatted = any(isinstance(each, ast.JoinedStr) for each in syntax.outwards(node))
-    if isinstance(node, ast.Constant) and node.lineno == node.end_lineno and not is_formatted:
-        line = syntax.file_of(node).lines[node.lineno - 1].encode()
-        return ast.Name(line[node.col_offset : node.end_col_offset].decode())  # It keeps its author's spelling.
+    if isinstance(node, ast.Constant) and (spelling := _as_written(node)):
+        return ast.Name(spelling)
     changes = {edit.change: edit.other for edit in edits if edit.node is node}
     if Change.ON_A_COPY in changes and Change.OUT_OF_PLACE in changes:  # There is no write left to move.
         changes[Change.CLONE] = changes.pop(Change.ON_A_COPY)

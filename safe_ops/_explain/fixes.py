@@ -84,8 +84,12 @@ class Fixes:
             return
         if target is None:
             is_result = memory.maker is node and node is not writer.node and (reading.is_new or node in memory.writers)
-            if is_result and not saved.origin.calls_observed_module():  # A hook might keep it.
+            if (
+                is_result and isinstance(node, ast.expr) and not saved.origin.calls_observed_module()
+            ):  # A hook might keep it.
                 yield (Edit(node, Change.CLONE),)
+        elif node not in memory.writers:  # Its `inplace` was False.
+            yield (Edit(target, Change.CLONE),)
         elif memory.maker is target:
             yield (Edit(node, Change.CLONE),)
         elif isinstance(node, ast.Call) and not any(isinstance(each, ast.Call) for each in ast.walk(target)):
@@ -104,6 +108,8 @@ class Fixes:
                 if chosen is None:
                     sharers = (each.onlooker or each.sharer for each in writer.freedoms)
                     sentences += [case.advice.words, advice.for_sharer(next(filter(None, sharers), None))]
+                elif case.growth > _NOTABLE_GROWTH and case.conflict.saved.op == "gather":
+                    sentences.append(advice.GATHER_BY_INDEXING)
                 elif not chosen:
                     sentences.append(f"Set inplace=False on {case.module}.")
                 else:

@@ -7,6 +7,7 @@ import linecache
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
+from typing import Any
 
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -37,7 +38,7 @@ class Sources:
         return self._by_instruction[key][1]
 
     def _find(self, code: CodeType, offset: int) -> ast.AST | None:
-        positions = getattr(code, "co_positions", tuple)()
+        positions: Iterable[Sequence[Any]] = getattr(code, "co_positions", tuple)()
         line, end_line, column, end_column = next(itertools.islice(positions, offset // 2, None), [None] * 4)
         if column is None:
             return None

@@ -22,6 +22,7 @@ from .origin import Origin
 from .variables import Step
 
 _REPEATING_VIEWS = ("expand", "expand_as", "broadcast_to", "unfold")  # A copy of one is larger than its source.
+_FALSE_TWINS = ("bernoulli", "resize", "resize_as")  # Each means something else than the method with an underscore.
 
 
 @dataclasses.dataclass
@@ -192,12 +193,12 @@ class Tracer:
         paths = {ast.unparse(each): each for each in within if self._is_on(memory, step.value_of(each))}
         path = next(iter(paths.values())) if len(paths) == 1 else None
         held = step.value_of(path) if path else tensor
+        try:
+            is_leaf = held.is_leaf and held.requires_grad
+        except RuntimeError:  # It is a locked view whose base has been written, so it may not even be read.
+            return Freedom()
         loses_history = torch.is_inference_mode_enabled() or (held.requires_grad and not call.records_gradients)
-        if (
-            loses_history
-            or held.retains_grad
-            or (path and held.is_leaf and held.requires_grad and _has_gradient_taken(path))
-        ):
+        if loses_history or held.retains_grad or (path and is_leaf and _has_gradient_taken(path)):
             return Freedom()
 
         root = next((each.id for each in ast.walk(path) if isinstance(each, ast.Name)), None) if path else None
@@ -239,7 +240,7 @@ def _is_parameter(operand: ast.AST) -> bool:
 def _first_argument(call: Any, step: Step) -> ast.AST | None:
     """The tensor on which a method or a function works."""
     owner = getattr(call.func, "value", None)
-    if owner is not None and not isinstance(step.value_of(owner), ModuleType):
+    if owner is not None and not isinstance(step.value_of(owner), ModuleType | type):
         return owner
     return call.args[0] if call.args else None
 
@@ -296,7 +297,8 @@ def _overlap(a: Any, b: Any) -> bool:
     """Whether two tensors on one storage have an element in common."""
     if a.dtype != b.dtype:
         return True
-    marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool, device=a.device)
+    ends = (t.storage_offset() + sum(n * step for n, step in zip(t.shape, t.stride(), strict=True)) for t in (a, b))
+    marks = torch.zeros(max(ends) + 1, dtype=torch.bool, device="cpu")
     marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
     return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
 
@@ -336,16 +338,15 @@ def _twin(
 
 def _try_out_of_place(node: ast.AST, call: Call) -> Tensor | None:
     name = call.op.replace("__i", "__") if call.op.startswith("__i") else call.op.removesuffix("_")
-    if "out" in call.kwargs:
+    if call.kwargs.get("out") is not None:
         function = call.function if syntax.keyword(node, "out") else None
     elif isinstance(node, ast.AugAssign) or getattr(getattr(node, "func", None), "attr", None) == call.op:
-        # Unlike its twin, `bernoulli_` does not read the tensor that it fills.
-        function = getattr(Tensor, name, None) if name != "bernoulli" else None
+        function = getattr(Tensor, name, None) if name not in _FALSE_TWINS else None
     else:
         function = None
     devices = {each.device for each in (*call.args, *call.kwargs.values()) if isinstance(each, Tensor) and each.is_cuda}
     if function is not None and "generator" not in call.kwargs:
-        with contextlib.suppress(RuntimeError, TypeError, IndexError), torch.random.fork_rng(list(devices)):
+        with contextlib.suppress(Exception), torch.random.fork_rng(list(devices)):
             result = function(*call.args, **{name: value for name, value in call.kwargs.items() if name != "out"})
             return result if isinstance(result, Tensor) else None
     return None

@@ -176,9 +176,12 @@ def random_body(seed):
     values += ["scaled({q})", "saving({q})", "{q} + scaled({r})", "{q}[0] * {r}", "act({q})", "{q}.flip(0).exp()"]
     writes = ["{p} += {q}.cos()", "{p} *= 0.5", "{p}[0] = {q}[1].tanh()", "{p}[1] *= {q}[2]", "{p}.tanh_()"]
     writes += ["{p}[2].zero_()", "scaled({p})", "{p}[0] = saving({q})[1]", "F.relu({p}, inplace=True)", "act({p})"]
+    values += ["F.normalize({q})", "{q}.detach()", "{q}.mT.mT", "{q}.softmax(0).relu_()", "first([{q}, {r}])"]
+    writes += ["{p}[[0, 1]] += 1", "{p}[{q} > 0] = 0", "kept.append({p})", "{p}.mul_(0.5).add_(1)", "{p} = scaled({p})"]
     lines = [
         "def scaled(h):\n    h *= 0.5\n    return h",
         "def saving(h):\n    return h.cos() * h",
+        "first, kept = lambda tensors: tensors[0], []",
         'a, b, c, d, s, act = x * 1, x.tanh(), x + 1, {"k": x.exp()}, types.SimpleNamespace(v=x * 2), nn.ReLU(True)',
     ]
     indent = ""
@@ -189,7 +192,7 @@ def random_body(seed):
         line = choose(["{p} = " + choose(values), choose(writes)])
         lines.append(indent + line.format(p=choose(places), q=choose(places), r=choose(places)))
         indent = choose([indent, ""])
-    return "\n".join([*lines, f"finish({choose(places)}, {choose(places)}, {choose(places)})\n"])
+    return "\n".join([*lines, f"finish({choose(places)}, {choose(places)}, {choose(places)}, *kept)\n"])
 
 
 def test_random_programs(tmp_path):
