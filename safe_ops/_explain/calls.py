@@ -43,10 +43,7 @@ class CallMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        op, given = (
-            _name_of(func),
-            list({id(t): t for t in _tensors_among(kwargs.get("out"), *args, *kwargs.values())}.values()),
-        )
+        op, given = _name_of(func), list(_tensors_among(kwargs.get("out"), *args, *kwargs.values()))
         versions = private.versions(given)
         call, out = tracing.Call(op, func, args, kwargs, torch.is_grad_enabled()), kwargs.get("out") is not None
         try:
@@ -62,7 +59,7 @@ class CallMode(TorchFunctionMode):
         written = [(t, new) for t, old, new in zip(given, versions, private.versions(given), strict=True) if old != new]
         if op == "requires_grad_":
             made = given[:1]
-        if any(True for _ in _tensors_among(result)) or written:
+        if written or list(_tensors_among(result)):
             with self._ledger.working():
                 if op not in _LOOKUPS:
                     self._ledger.tracer.note_result(result, given)
@@ -77,11 +74,13 @@ class CallMode(TorchFunctionMode):
         history, birth = self._ledger.history, Birth(call.op, Origin())
         for tensor in made:
             history.note_birth(tensor, birth)
+        writers: dict[int, tracing.Writer | None] = {}  # An operand that is a view of the target changes version too.
         for tensor, version in written:
             history.note_node(tensor, birth)
             if not (root := _torch.root(tensor)).is_nested:
-                writer = self._ledger.tracer.note_write(tensor, call, birth.origin, refused=False)
-                write = Write(call.op, "self", out, birth.origin, writer=writer)
+                if id(root) not in writers:
+                    writers[id(root)] = self._ledger.tracer.note_write(tensor, call, birth.origin, refused=False)
+                write = Write(call.op, "self", out, birth.origin, writer=writers[id(root)])
                 history.writes.append(Written(write, root.shape, root.dtype, version, history.birth_of(root)))
 
 
