@@ -59,7 +59,7 @@ class CallMode(TorchFunctionMode):
         written = [(t, new) for t, old, new in zip(given, versions, private.versions(given), strict=True) if old != new]
         if op == "requires_grad_":
             made = given[:1]
-        if written or list(_tensors_among(result)):
+        if written or next(_tensors_among(result), None) is not None:
             with self._ledger.working():
                 if op not in _LOOKUPS:
                     self._ledger.tracer.note_result(result, given)

@@ -97,7 +97,10 @@ class Fixes:
 
     def settle(self) -> None:
         """Gives each entry its fix, from all that has been seen so far."""
-        plans = [(writer, *plan) for writer, group in self._groups.items() for plan in _plan(writer, group)]
+        sharing = self._tracer.sharing_layers_with
+        plans = [(each, *plan) for each, group in self._groups.items() for plan in _plan(each, group, sharing(each))]
+        switched = {each.node for writer, _, chosen in plans if chosen == () for each in sharing(writer)}
+        plans = [(writer, case, chosen and _after_switching(chosen, switched)) for writer, case, chosen in plans]
         everyones = [edit for _, _, chosen in plans for edit in chosen or ()]
         by_entry = collections.defaultdict(list)
         for writer, case, chosen in plans:
@@ -119,7 +122,15 @@ class Fixes:
             case.conflict.fix = case.advice.around(" ".join(dict.fromkeys(filter(None, sentences))))
 
 
-def _plan(writer: Writer, group: _Group) -> Iterator[tuple[_Case, tuple[Edit, ...] | None]]:
+def _after_switching(chosen: tuple[Edit, ...], switched: set[ast.AST]) -> tuple[Edit, ...]:
+    """A module that loses its `inplace` has no write left to move to a copy."""
+    return tuple(
+        Edit(edit.node, Change.CLONE) if edit.change is Change.ON_A_COPY and edit.node in switched else edit
+        for edit in chosen
+    )
+
+
+def _plan(writer: Writer, group: _Group, peers: list[Writer]) -> Iterator[tuple[_Case, tuple[Edit, ...] | None]]:
     """Each case with its edits. None stands for advice in words, and no edits for a module's setting."""
     cases = list(group.cases.values())
     freedom = _common(writer.freedoms)
@@ -136,6 +147,8 @@ def _plan(writer: Writer, group: _Group) -> Iterator[tuple[_Case, tuple[Edit, ..
     keeps_meaning = freedom.keeps_type or Cure.OTHER_TYPE in cure
     is_enough = not (freedom.gives_view and any(case.is_written_again for case in cases))
     has_twin = is_free and freedom.twin is not None and keeps_meaning and is_enough
+    others = (_common(peer.freedoms) for peer in peers if peer is not writer)
+    has_twin = has_twin and all(each.twin == () and not each.sharer for each in others)
     is_cheapest = freedom.gives_view or group.spoiling_runs * freedom.size <= limit
     if has_twin and is_cheapest and all(Cure.TWIN in case.advice.cure for case in cases):
         yield from ((case, freedom.twin) for case in cases)

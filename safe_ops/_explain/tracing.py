@@ -71,6 +71,7 @@ class Writer:
 
     node: ast.AST
     runs: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)  # by its callers
+    layers: set[int] = dataclasses.field(default_factory=set)  # the ids of the modules that do the writing
     freedoms: list[Freedom] = dataclasses.field(default_factory=list)
     overlapping: list[ast.AST] = dataclasses.field(default_factory=list)  # its other operands on the same memory
 
@@ -163,7 +164,14 @@ class Tracer:
             extent.memory.writers.update(nodes)
         if not nodes or nodes[0] is None:
             return None
-        return self._writers.setdefault((nodes[0], where.identity()), Writer(nodes[0]))
+        writer = self._writers.setdefault((nodes[0], where.identity()), Writer(nodes[0]))
+        if where.in_inplace_module:
+            writer.layers.add(id(where.innermost_module()))
+        return writer
+
+    def sharing_layers_with(self, writer: Writer) -> list[Writer]:
+        """Itself, and the other calls that a change to its modules' `inplace` would reach."""
+        return [each for each in self._writers.values() if each.layers & writer.layers]
 
     def note_write(self, tensor: Tensor, call: Call, where: Origin, refused: bool) -> Writer | None:
         """Call while the writing line is still on the stack. An edit must suit all its runs, with a conflict or not."""

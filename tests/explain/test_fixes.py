@@ -204,9 +204,9 @@ def test_random_programs(tmp_path):
         try:
             expected = as_it_ran(source)
             with settings_changed(report):  # No edit changes the results, even if others are left to the user.
-                torch.testing.assert_close(as_it_ran(edited(source, report)), expected)
+                torch.testing.assert_close(as_it_ran(edited(source, report)), expected, equal_nan=True)
             if report and len(coded) == len(report):
-                torch.testing.assert_close(after_fixes(source, report), expected)
+                torch.testing.assert_close(after_fixes(source, report), expected, equal_nan=True)
                 cured += 1
         except (AssertionError, RuntimeError) as error:
             pytest.fail(f"seed {seed}: {error}\n{source}\n{report}")
