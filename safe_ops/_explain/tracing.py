@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._torch import explain as private
 from .._torch import frames
 from . import origin, syntax, variables
 from .edits import Change, Edit
@@ -165,7 +166,7 @@ class Tracer:
         if not nodes or nodes[0] is None:
             return None
         writer = self._writers.setdefault((nodes[0], where.identity()), Writer(nodes[0]))
-        if where.in_inplace_module:
+        if where.in_inplace_module and private.current_node() is None:  # A checkpoint's replay is no other caller.
             writer.layers.add(id(where.innermost_module()))
         return writer
 
