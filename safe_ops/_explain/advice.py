@@ -49,6 +49,7 @@ GATHER_BY_INDEXING = (
     "by indexing with a tensor, which saves only the indices."
 )
 STALE_VIEW = Advice("Take the view after the write. If it is to keep the old values, clone() it before the write.")
+STALE_SPLIT = STALE_VIEW._replace(after=_PATCH)
 OVERLAPPING_OPERAND = Advice("Put .clone() after the operand that is read.", Cure.COPY_OPERAND)
 
 

@@ -53,6 +53,12 @@ def _unlockable(write: Write, tensor: Tensor | None) -> Advice:
     return advice.out_of_place(write, or_patch=extension is not None and is_ordinary and by_operator)
 
 
+def _used_after(write: Write, tensor: Tensor | None) -> Advice:
+    if extension is None or tensor is None or private.is_wrapper(tensor) or private.hooks_of(tensor):
+        return advice.STALE_VIEW
+    return advice.STALE_SPLIT if private.is_from_split(tensor) else advice.STALE_VIEW
+
+
 def _says(fix: Advice) -> Callable[[Write, Tensor | None], Advice]:
     return lambda write, tensor: fix
 
@@ -63,7 +69,6 @@ def _out_of_place(write: Write, tensor: Tensor | None) -> Advice:
 
 _RAISES = "Stock PyTorch raises."
 _TOO_SMALL = f"is written in place with a result that has a larger shape or a wider dtype than its own. {_RAISES}"
-_USED_AFTER = _says(advice.STALE_VIEW)
 _TABLE = [
     _Refusal(
         r"leaf Variable that requires grad|cannot resize variables that require grad",
@@ -76,7 +81,7 @@ _TABLE = [
         r"is a view and its base or another view of its base|created in \w+ mode and its base or another view",
         "view",
         f"is a view whose history cannot be rewritten, and it was used after this write to its memory. {_RAISES}",
-        _USED_AFTER,
+        _used_after,
         private.is_locked_view,
     ),
     _Refusal(
@@ -187,7 +192,7 @@ def _report(error: RuntimeError, ledger: Ledger, call: Call | None) -> bool:
         cause = f'meets this error: "{message.strip().splitlines()[0][:300]}"'
         refusal = _Refusal("", "refused", cause, _says(advice.GENERAL))
     tensor = next(filter(refusal.is_culprit, call.tensors), None)
-    if refusal.fix is _USED_AFTER and tensor is not None:
+    if refusal.fix is _used_after and tensor is not None:
         earlier = _latest_write(ledger, _torch.root(tensor).shape, _torch.version(tensor))
         write = earlier.write if earlier else write
     source = _source_of(

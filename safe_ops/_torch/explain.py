@@ -90,6 +90,11 @@ def is_locked_view(tensor: Tensor) -> bool:
     return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
+def is_from_split(view: Tensor) -> bool:
+    autograd: Any = torch._C._autograd
+    return autograd._get_creation_meta(view) == autograd.CreationMeta.MULTI_OUTPUT_NODE
+
+
 def hooks_of(tensor: Tensor) -> Any:
     """The table of a tensor's hooks, which is empty again once they have been removed."""
     return tensor._backward_hooks

@@ -123,7 +123,8 @@ TABLE = {
                 "torch:_C": "_current_autograd_node _functions.ExpBackward0._input_metadata "
                 "_SetExcludeDispatchKeyGuard _will_engine_execute_node DispatchKey.ADInplaceOrView",
                 _AUTOGRAD: "_get_creation_meta _pop_saved_tensors_default_hooks _push_saved_tensors_default_hooks "
-                "_saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks CreationMeta.DEFAULT",
+                "_saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks CreationMeta.DEFAULT "
+                "CreationMeta.MULTI_OUTPUT_NODE",
                 _FUNCTORCH: "get_unwrapped",
                 "torch.nn.modules._functions:": "BackwardHookFunction.forward",
                 "torch.utils._python_dispatch:": "_get_current_dispatch_mode_stack TorchDispatchMode",

@@ -29,6 +29,8 @@ NOT_IN_THE_TABLE = {
     *("_saved_training", "_user_hooks", "_wrapped_node", "SavedTensor", "data"),
     # These begin the names of many.
     *("_foreach_", "_raw", "_raw_", "_raw_saved_", "_saved_"),
+    # These are only compared with the names of operators.
+    *("_like", "_unsafe_view"),
     # Only mypy and setup.py use these.
     *("_BatchNorm", "_get_cuda_arch_flags"),
     # These are Python's, timm's or ours.
