@@ -12,6 +12,7 @@ import torch
 from support import CPU, native, needs_gpu
 
 import safe_ops
+from safe_ops._native import gpu
 from safe_ops._native.loader import extension
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +25,28 @@ def _isolated():
     yield
     safe_ops.unpatch()
     assert safe_ops._torch.top_hooks() is None
+
+
+@pytest.fixture(autouse=True)
+def gpus(request):
+    """The GPUs of a test that is marked cuda. They make no self-check, whose calls would count as the test's."""
+    found = range(torch.cuda.device_count() if request.node.get_closest_marker("cuda") else 0)
+    devices = [torch.device("cuda", index) for index in found]
+    for each in devices:
+        gpu.prepare_unchecked(each)
+    return devices
+
+
+@pytest.fixture(autouse=True)
+def stocks_values(gpus):
+    """On the stand-in, has the CPU compute what stock's kernels would."""
+    if not (gpus and standin.IS_THE_GPU):
+        yield
+        return
+    from standin import arithmetic  # it needs a recent torch
+
+    with arithmetic.computing():
+        yield
 
 
 INSTRUCTION_SETS = ["avx512", "avx2", "baseline"]
@@ -49,7 +72,6 @@ def _on_backend(request):
     if request.param == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
-        safe_ops.functional.relu(torch.ones(1, device="cuda"))  # or the self-check's calls would count as the test's
     elif request.param == "emulated":
         if request.node.callspec.params.get("threads", 1) > 1:
             pytest.skip("the CUDA source does not use the CPU's threads")
@@ -67,11 +89,13 @@ def _on_backend(request):
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
-def anywhere(request):
+def anywhere(request, gpus):
     """Runs a test again with the GPU as the place of new tensors and modules, in full precision."""
     if request.param == "cpu":
         yield
         return
+    if standin.IS_THE_GPU:  # its interpreter would take hours over these, and the CPU's kernels can reach its memory
+        native.set_backend(gpus[0], next(iter(native.cpu_backends().values())))
     with warnings.catch_warnings():
         # It is deprecated, but its successor is a mode, under which every call takes another path.
         warnings.simplefilter("ignore")
@@ -84,11 +108,11 @@ def anywhere(request):
 
 
 @pytest.fixture
-def no_kernels():
-    """Leaves the CPU as a GPU is when it has no kernels, and fails the test if a kernel runs."""
+def no_kernels(gpus):
+    """Takes the kernels from the CPU and from the test's GPUs, and fails the test if a kernel runs."""
     before = native.kernel_calls()
-    if extension:
-        extension.set_backend(CPU, 0)
+    for each in [CPU, *gpus] if extension else []:
+        extension.set_backend(each, 0)
     yield
     if extension:
         extension.set_backend(CPU, next(iter(native.cpu_backends().values())))
@@ -127,6 +151,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(backend)
         if backend == "emulated":
             item.add_marker("slow")
+
+
+def pytest_runtest_logreport(report):
+    """Time on a GPU is short, and a run that is cut off never gets to its summary."""
+    if report.failed and "cuda" in report.keywords and "PYTEST_XDIST_WORKER" not in os.environ:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        print(f"\nFAILED {report.nodeid}: {str(crash or report.longrepr)[:300]}", flush=True)
 
 
 @pytest.fixture(params=[1, 2], ids=["1thread", "2threads"])

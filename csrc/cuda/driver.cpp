@@ -45,9 +45,10 @@ Driver::Handle Driver::kernel_named(const std::string& name) {
   std::unique_lock<std::mutex> lock(mutex_);
   if (const auto found = kernels_.find(name); found != kernels_.end()) return found->second;
   lock.unlock();  // the compiler takes the GIL, whose holder may be waiting here
-  const std::string image = compile_(name);
+  const std::optional<std::string> image = compile_(name);
+  if (!image) return nullptr;
   Handle library = nullptr, kernel = nullptr;
-  check(load_(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0), "load the CUDA kernel", name);
+  check(load_(&library, image->c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0), "load the CUDA kernel", name);
   check(get_kernel_(&kernel, library, name.c_str()), "load the CUDA kernel", name);
   lock.lock();
   return kernels_.emplace(name, kernel).first->second;
@@ -61,9 +62,10 @@ void Driver::launch(const std::string& name, int64_t blocks, int threads, void* 
   Handle context = nullptr;
   check(get_context_(&context), action, name);
   if (!context) check(set_context_(primary_context_), action, name);
+  const Handle kernel = kernel_named(name);
+  if (!kernel) return;
   const void* arguments[] = {call, plan};
-  check(launch_(kernel_named(name), unsigned(blocks), 1, 1, unsigned(threads), 1, 1, 0, stream, arguments, nullptr),
-        action, name);
+  check(launch_(kernel, unsigned(blocks), 1, 1, unsigned(threads), 1, 1, 0, stream, arguments, nullptr), action, name);
 }
 
 }  // namespace safe_ops::cuda

@@ -3,13 +3,15 @@
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
 namespace safe_ops::cuda {
 
-// Gives the machine code or the PTX of the kernel with this name. See kernels/entry.cu.
-using Compiler = std::function<std::string(const std::string& name)>;
+// Gives the machine code or the PTX of the kernel with this name. See kernels/entry.cu. During a dry run, which only
+// collects the names, it gives nothing, and that launch is left out.
+using Compiler = std::function<std::optional<std::string>(const std::string& name)>;
 
 // The kernels of one GPU. Every failure throws std::runtime_error.
 class Driver {

@@ -8,9 +8,6 @@
 namespace safe_ops::cuda {
 namespace {
 
-// Up to here, an index fits in 31 bits even where the last block reaches beyond the tensor.
-constexpr int64_t kMostNarrowElements = int64_t(1) << 30;
-
 // What is fixed when a kernel is compiled.
 struct Variant {
   Dtype dtype;
@@ -49,7 +46,7 @@ struct Needed {
   // `by_channel` says whether the kernel has to know each element's channel.
   Variant variant(Dtype dtype, const Shape& shape, int lanes, bool by_channel) const {
     const bool planes = by_channel && shape.inner % lanes == 0;
-    if (address_bits % kPackBytes || shape.numel() % lanes || shape.numel() > kMostNarrowElements) {
+    if (address_bits % kPackBytes || is_general_size(shape.numel(), lanes)) {
       return {dtype, lanes, Traits().with(Trait::General).with(Trait::Planes, planes)};
     }
     const bool columns = by_channel && shape.inner == 1 && shape.channels % lanes == 0;
@@ -202,7 +199,7 @@ class Gpu final : public Backend {
   template <class Call>
   void reduce(const Reduction& kernels, const Call& call, Dtype dtype, const Needed& needed,
               Workspace& workspace) const {
-    const Shape shape = call.shape.channels == 1 ? Shape{1, 1, call.shape.numel()} : call.shape;
+    const Shape shape = as_summed(call.shape);
     const auto run = [&](const char* kernel, int lanes, auto planned) {
       Pair*& partials = planned.plan.partials;
       if (planned.partials.per_channel() > 1) partials = allocate<Pair>(workspace, planned.partials.numel());

@@ -36,6 +36,13 @@ inline int lanes_for(Dtype dtype, bool share_channel) {
   return std::min<int>(kPackBytes / element_bytes(dtype), share_channel ? 8 : 4);
 }
 
+// Whether a tensor of this size needs the general kernels, however it is aligned.
+inline bool is_general_size(int64_t numel, int lanes) {
+  // Up to here, an index fits in 31 bits even where the last block reaches beyond the tensor.
+  constexpr int64_t kMostNarrowElements = int64_t(1) << 30;
+  return numel % lanes || numel > kMostNarrowElements;
+}
+
 inline Divider divider(int64_t divisor) {
   int shift = 0;
   while ((uint64_t(1) << shift) < uint64_t(divisor)) ++shift;
@@ -75,6 +82,11 @@ inline int team_for(int64_t threads) {
   int team = 1;
   while (team < threads && team < kReduceThreads) team *= 2;
   return team;
+}
+
+// A single channel is one long plane.
+inline Shape as_summed(const Shape& shape) {
+  return shape.channels == 1 ? Shape{1, 1, shape.numel()} : shape;
 }
 
 // Shorter planes would waste much of each 32-byte sector that is read for them.

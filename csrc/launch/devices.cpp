@@ -21,6 +21,7 @@ constexpr DispatchKeySet kOrdinaryKeys{
 
 struct Slot {
   std::atomic<const Backend*> backend{nullptr};
+  std::atomic<bool> open{backend != nullptr};
   std::atomic<Preparer> prepare{nullptr};
 };
 
@@ -33,11 +34,11 @@ Slot* slot_for(c10::Device device) {
   return device.is_cuda() && device.has_index() ? &cuda_slots.at(device.index()) : nullptr;
 }
 
-const Backend* prepared_backend(c10::Device device) {
+bool opens(c10::Device device) {
   Slot* slot = slot_for(device);
-  if (!slot) return nullptr;
+  if (!slot) return false;
   if (const Preparer prepare = slot->prepare; prepare && prepare(device)) slot->prepare = nullptr;
-  return slot->backend;
+  return slot->open;
 }
 
 }  // namespace
@@ -50,7 +51,13 @@ const Backend* backend_for(c10::Device device) {
 void set_backend(c10::Device device, const Backend* backend) {
   Slot* slot = slot_for(device);
   TORCH_CHECK_VALUE(slot, "safe_ops has back ends for the CPU and for numbered CUDA devices, not for ", device);
-  slot->backend = backend;
+  if (backend) slot->backend = backend;
+  slot->open = backend != nullptr;
+}
+
+bool is_open(c10::Device device) {
+  const Slot* slot = slot_for(device);
+  return slot && slot->open;
 }
 
 void on_first_use(c10::DeviceType type, Preparer prepare) {
@@ -78,7 +85,7 @@ bool has_kernel(const Tensor& tensor) {
   const auto dtype = tensor.scalar_type();
   return !is_intercepted() && is_ordinary(tensor) &&
          (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble) &&
-         prepared_backend(tensor.device()) && !tensor._fw_grad(0).defined();
+         opens(tensor.device()) && !tensor._fw_grad(0).defined();
 }
 
 }  // namespace safe_ops

@@ -9,11 +9,14 @@ namespace safe_ops {
 
 using at::Tensor;
 
-// The back end of the CPU or of one GPU, or null.
+// The latest back end of the CPU or of one GPU, or null if it has never had one.
 const Backend* backend_for(c10::Device device);
-void set_backend(c10::Device device, const Backend* backend);
 
-// Readies a device's back end, and says whether that is settled. It may block, and may run ops itself.
+// Null closes the device to new ops. The graphs that are already recorded may still rebuild tensors on its back end.
+void set_backend(c10::Device device, const Backend* backend);
+bool is_open(c10::Device device);
+
+// Readies a device's back end, and says whether that is settled. It may block.
 using Preparer = bool (*)(c10::Device);
 
 // has_kernel() calls `prepare` for each device of this type, until it returns true.

@@ -93,8 +93,8 @@ Tensor Layout::conform(const Tensor& tensor) const {
   return empty().copy_(tensor);
 }
 
-Dtype Layout::dtype() const {
-  switch (dtype_) {
+Dtype dtype_of(c10::ScalarType type) {
+  switch (type) {
     case at::kDouble:
       return Dtype::Double;
     case at::kBFloat16:
@@ -104,8 +104,12 @@ Dtype Layout::dtype() const {
     case at::kFloat:
       return Dtype::Float;
     default:
-      TORCH_INTERNAL_ASSERT(false, "there is no kernel for ", dtype_);
+      TORCH_INTERNAL_ASSERT(false, "there is no kernel for ", type);
   }
+}
+
+Dtype Layout::dtype() const {
+  return dtype_of(dtype_);
 }
 
 Shape Layout::by_channel() const {

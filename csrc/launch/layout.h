@@ -5,6 +5,8 @@
 
 namespace safe_ops {
 
+Dtype dtype_of(c10::ScalarType type);
+
 // The dtype of per-channel state.
 inline c10::ScalarType real_type(const Tensor& tensor) {
   return tensor.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

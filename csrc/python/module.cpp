@@ -1,5 +1,6 @@
 #include "../cpu/backends.h"
 #include "../cuda/gpu.h"
+#include "../launch/families.h"
 #include "../launch/launch.h"
 #include "bindings.h"
 
@@ -22,15 +23,14 @@ PYBIND11_MODULE(_C, module) {
     const pybind11::handle kept = compile.release();
     return reinterpret_cast<uintptr_t>(cuda::make_backend(driver, device, [kept](const std::string& name) {
       const pybind11::gil_scoped_acquire locked;
-      return kept(name).cast<std::string>();
+      return kept(name).cast<std::optional<std::string>>();
     }));
   });
   module.def("set_backend", [](c10::Device device, uintptr_t backend) {
     set_backend(device, reinterpret_cast<const Backend*>(backend));
   });
   module.def("backend_name", [](c10::Device device) {
-    const Backend* backend = backend_for(device);
-    return backend ? std::optional<std::string>(backend->name()) : std::nullopt;
+    return is_open(device) ? std::optional<std::string>(backend_for(device)->name()) : std::nullopt;
   });
   module.def("on_first_use", [](const std::string& type, pybind11::object callback) {
     static pybind11::handle callbacks[2];
@@ -39,6 +39,16 @@ PYBIND11_MODULE(_C, module) {
     on_first_use(device.type(), [](c10::Device used) {
       const pybind11::gil_scoped_acquire locked;
       return callbacks[used.is_cuda()](used).cast<bool>();
+    });
+  });
+  module.def("before_each_family", [](const std::string& type, pybind11::object callback) {
+    static pybind11::handle callbacks[2];
+    const c10::Device device(type);
+    if (callback.is_none()) return before_each_family(device.type(), nullptr);
+    callbacks[device.is_cuda()] = callback.release();
+    before_each_family(device.type(), [](c10::Device used, c10::ScalarType dtype, const char* family, bool general) {
+      const pybind11::gil_scoped_acquire locked;
+      return callbacks[used.is_cuda()](used, dtype, family, general).cast<std::optional<bool>>();
     });
   });
   module.def("activations", [] {

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,14 +13,21 @@ from torch import Tensor
 from .. import _activations
 from .. import functional as F
 from .._guard import patch
+from .._native.gpu import Use
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-# One activation for each way through the kernels: a mask with a parameter, and no mask.
-_SLOPED = next(row.function for row in _activations.TABLE if row.masked and row.parameters)
 _SMOOTH = next(row.function for row in _activations.TABLE if not row.masked)
 # These are large enough for a channel to be summed in several parts. The first two reach the specialised CUDA kernels,
 # and the odd sizes of the last leave a tail.
 _SHAPES = {"NCHW": (8, 3, 47, 45), "channels_last": (7, 12, 23, 21), "NC": (301, 37)}
+# The short checks' shapes, for the specialised kernels and for the general ones. The first lead to the very kernels
+# that most models go on to use. A plane of "groups" is itself summed in several parts.
+_SHORT_SHAPES = {
+    False: {"NCHW": (8, 3, 48, 45), "channels_last": (7, 12, 23, 21), "NC": (304, 37), "groups": (2, 2, 96, 90)},
+    True: {"NCHW": (7, 3, 47, 45), "channels_last": (7, 13, 23, 21), "NC": (301, 37), "groups": (3, 3, 97, 91)},
+}
+# Besides torch's allocator for GPUs, NVIDIA's runtime and driver can run out, and so can the CPU.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 
 
 class Result(NamedTuple):
@@ -58,8 +66,8 @@ def _normalized(x: Tensor, *running: Tensor, training: bool = True) -> Tensor:
 class _Trial:
     """Gives one case its inputs, each as a pair: a tensor on the device, and its values in float64 on the CPU."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.device, self.dtype, self._shapes = device, dtype, shapes
         self._generator = torch.Generator().manual_seed(0)
         self._leaves: list[tuple[Tensor, Tensor]] = []
 
@@ -73,14 +81,14 @@ class _Trial:
         return pair
 
     def activations(self, layout: str, compare_gradient: bool = True) -> tuple[Tensor, Tensor]:
-        values = (self._random(_SHAPES[layout]) * 3 + 1).to(self.dtype)
+        values = (self._random(self._shapes[layout]) * 3 + 1).to(self.dtype)
         if layout == "channels_last":
             values = values.contiguous(memory_format=torch.channels_last)
         return self._pair(values, compare_gradient)
 
     def by_channel(self, layout: str, trained: bool, own: bool = False) -> tuple[Tensor, Tensor]:
         """With `own`, in the activations' dtype, however narrow that is."""
-        values = self._random(_SHAPES[layout][1:2]).abs() + 0.5
+        values = self._random(self._shapes[layout][1:2]).abs() + 0.5
         return self._pair(values.to(self.dtype if own else torch.promote_types(self.dtype, torch.float32)), trained)
 
     def error(self, pairs: list[tuple[Tensor, Tensor]], before: Tensor, activation: str | None) -> float:
@@ -111,12 +119,12 @@ def _activation(trial: _Trial, name: str, inplace: bool) -> float:
     return trial.error([(y, stock(before))], before, name)
 
 
-def _add(trial: _Trial, relu: bool) -> float:
+def _add(trial: _Trial, relu: bool, alpha: float = 0.5) -> float:
     (x, exact_x), (other, exact_other) = trial.activations("NC"), trial.activations("NC")
-    before = exact_x + 0.5 * exact_other
+    before = exact_x + alpha * exact_other
     if relu:
-        return trial.error([(F.add_relu(x, other, 0.5), before.relu())], before, "relu")
-    return trial.error([(F.add_(x.clone(), other, 0.5), before)], before, None)
+        return trial.error([(F.add_relu(x, other, alpha), before.relu())], before, "relu")
+    return trial.error([(F.add_(x.clone(), other, alpha), before)], before, None)
 
 
 def _batch_norm(trial: _Trial, layout: str, training: bool, residual: bool, activation: str | None) -> float:
@@ -184,25 +192,35 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
     return cases | {"overwritten input and output": _overwritten, "patch()": _recomputed}
 
 
-def _run(device: torch.device, trials: Iterable[tuple[str, torch.dtype]]) -> Iterator[Result]:
-    cases = _cases()
-    for name, dtype in trials:
-        try:
-            yield Result(name, dtype, cases[name](_Trial(device, dtype)))
-        except RuntimeError as error:
-            yield Result(name, dtype, float("nan"), str(error).partition("\n")[0])
+def _short_case(use: Use) -> Callable[[_Trial], float]:
+    if use.family == "none":
+        return functools.partial(_add, relu=False, alpha=1)
+    if use.family in _activations.BY_KIND:
+        return functools.partial(_activation, name=_activations.BY_KIND[use.family].name, inplace=False)
+    if use.family == "groups":
+        return functools.partial(_group_norm, layout="groups", groups=1)
+    layout = {"planes": "NCHW", "columns": "channels_last"}[use.family]
+    return functools.partial(_batch_norm, layout=layout, training=True, residual=True, activation="relu")
+
+
+def _run(name: str, case: Callable[[_Trial], float], trial: _Trial) -> Result:
+    """Too little memory says nothing about the kernels, so that is raised."""
+    try:
+        return Result(name, trial.dtype, case(trial))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(reason):
+            raise torch.OutOfMemoryError(reason) from error
+        return Result(name, trial.dtype, float("nan"), reason)
 
 
 def full(device: torch.device) -> Iterator[Result]:
-    return _run(device, itertools.product(_cases(), DTYPES))
+    for (name, case), dtype in itertools.product(_cases().items(), DTYPES):
+        yield _run(name, case, _Trial(device, dtype, _SHAPES))
 
 
-def quick(device: torch.device) -> Iterator[Result]:
-    """Few cases, since each CUDA kernel that they launch has to be compiled. They cover every kind and dtype."""
-    names = ["batch_norm+add+relu, NCHW", _SLOPED, f"batch_norm+{_SMOOTH}, channels_last", "batch_norm, NC"]
-    return _run(device, [*zip(names, DTYPES, strict=True), (f"group_norm+{_SMOOTH}, NCHW", torch.float32)])
-
-
-def first_failure(device: torch.device) -> str | None:
-    """The self-check of a GPU's first use."""
-    return next((str(result) for result in quick(device) if not result.passed), None)
+def first_failure(use: Use) -> str | None:
+    """The self-check that comes before a GPU's first use of a family of kernels."""
+    name = {"none": "add"}.get(use.family, use.family) + (", general" if use.general else "")
+    result = _run(name, _short_case(use), _Trial(use.device, use.dtype, _SHORT_SHAPES[use.general]))
+    return None if result.passed else str(result)

@@ -7,20 +7,22 @@ import pytest
 import standin
 import torch
 
-import safe_ops
 from safe_ops._native.loader import native
 
 
 @pytest.fixture(autouse=True)
-def gpu(request):
-    """Has the kernels checked and installed. The stand-in then runs none of their blocks, unless a test asks."""
+def stocks_values():
+    """In place of the fixture above this folder: here stock's kernels are left to do nothing on the stand-in."""
+
+
+@pytest.fixture(autouse=True)
+def gpu(request, gpus):
+    """The stand-in runs no block of our kernels, unless a test asks."""
     if not torch.cuda.is_available():
         pytest.skip("no GPU")
     if request.node.get_closest_marker("traced") and not standin.IS_THE_GPU:
         pytest.skip("only the stand-in tells what was queued")
-    for index in range(torch.cuda.device_count()):
-        safe_ops.functional.relu(torch.ones(8, device=f"cuda:{index}"))
-        assert native.backend_name(torch.device("cuda", index)) == "cuda"
+    assert {native.backend_name(each) for each in gpus} == {"cuda"}
     if not standin.IS_THE_GPU:
         yield
         return

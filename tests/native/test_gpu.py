@@ -1,20 +1,24 @@
 """Compiling and caching the CUDA kernels, and a GPU's first use. The CPU, interpreting them, stands in for the GPU."""
 
+import copy
+import functools
+import itertools
 import threading
 import warnings
 
 import pytest
 import standin
 import torch
-from support import CPU, growth, leaf, native, needs_gpu
+from support import CPU, DTYPES, LAYOUTS, growth, leaf, name_of, native, needs_gpu, rebuilding
 
 import safe_ops
 from safe_ops import functional as F
 from safe_ops._native import gpu
-from safe_ops._native.build import BuildError, cuda, nvrtc
+from safe_ops._native.build import BuildError, cuda, nvrtc, units
 from safe_ops._tools import check, cli
 
 RELU = "safe_ops_ForwardSweep_Float32_4_Relu"
+RELU_IN_TRAINING = {f"{RELU}_Masks", "safe_ops_BackwardSweep_Float32_4_Relu_Masks_WritesInput"}
 needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NVRTC")
 
 
@@ -91,16 +95,21 @@ def test_a_driver_that_is_missing_or_too_old_is_named():
 @pytest.fixture
 def emulator(monkeypatch):
     """Leaves the CPU as a GPU is before its first use."""
-    backend = standin.backend()
+    standin.backend()  # which skips the test if there is no NVRTC
+    backend = native.cuda_backend(str(standin.build.driver()), 0, lambda name: gpu._kernel(name, "compute_80"))
     monkeypatch.setenv("SAFE_OPS_NATIVE", "auto")
-    monkeypatch.setattr(gpu, "_problems", {})
+    for name in ("_problems", "_passed", "_put_off"):
+        monkeypatch.setattr(gpu, name, type(getattr(gpu, name))())
+    for name in ("_image", "_say_once"):
+        monkeypatch.setattr(gpu, name, functools.cache(getattr(gpu, name).__wrapped__))
     monkeypatch.setattr(gpu, "_is_capturing", lambda device: False)
     monkeypatch.setattr(gpu, "_backend", lambda device: backend)
     native.set_backend(CPU, 0)
-    native.on_first_use("cpu", lambda device: gpu.prepare(device, check.first_failure))
+    gpu.prepare_on_first_use(lambda use: check.first_failure(use), "cpu")
     with standin.set_to(most_blocks=0):
         yield standin.controls()
     native.on_first_use("cpu", lambda device: True)
+    native.before_each_family("cpu", None)
     native.set_backend(CPU, next(iter(native.cpu_backends().values())))
 
 
@@ -108,15 +117,121 @@ def assert_free_of_conflicts():
     x = leaf(9)
     F.relu(x).mul_(2).sum().backward()
     assert torch.equal(x.grad, 2.0 * (x > 0))
+    hidden = x * 1
+    saver = hidden.sin()
+    total = (saver + F.relu_(hidden)).sum()
+    torch.testing.assert_close(torch.autograd.grad(total, x)[0], x.cos() + (x > 0))
 
 
 def test_the_first_use_checks_once_and_leaves_the_rng_alone(emulator):
     x, state = leaf(9), torch.get_rng_state()
-    for least, most in [(15, 30), (1, 1)]:
+    for expected in (3, 1):
         with growth(standin.launches) as launches:
             assert F.relu(x).grad_fn.name().startswith("Safe")
-        assert least <= launches() <= most
+        assert launches() == expected
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_only_what_is_used_is_compiled_in_parallel_and_announced(emulator, compilations, monkeypatch, caplog):
+    both_at_once, compile_kernel = threading.Barrier(2, timeout=60), cuda.compile_kernel
+    monkeypatch.setattr(units, "jobs", lambda: 2)
+    monkeypatch.setattr(cuda, "compile_kernel", lambda *what: (both_at_once.wait(), compile_kernel(*what))[1])
+    F.relu(leaf(64, dtype=torch.float32)).sum().backward()
+    assert {name for name, _ in compilations} == RELU_IN_TRAINING and len(compilations) == 2
+    assert ["compiling each CUDA kernel" in message for message in caplog.messages] == [True]
+
+
+def test_kernels_that_were_kept_are_checked_in_silence(emulator, caplog):
+    for name in RELU_IN_TRAINING:
+        cuda.kernel(name, "compute_80")
+    F.relu(leaf(64, dtype=torch.float32))
+    assert len(gpu._passed) == 1 and caplog.messages == []
+
+
+def kinds_in(works):
+    """Each kernel's template, dtype and form."""
+    return {(*work.name.split("_")[2:4], "General" in work.name) for work in works}
+
+
+OPS = {
+    "activation": F.silu,
+    "add": lambda x: F.add_relu(x.clone(), x),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "residual": lambda x: F.batch_norm_act(x.clone(), None, None, training=True, residual=x),
+    "chain": lambda x: F.relu_(F.batch_norm(x, None, None, training=True)),
+    "group_norm": lambda x: F.group_norm(x, 1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name_of)
+def test_an_op_launches_no_kind_of_kernel_that_its_checks_have_not(emulator, dtype):
+    """No block runs here: a check only has to launch its kernels, and does that once however often it is asked."""
+    emulator.most_blocks, asked, covered = standin.NO_BLOCKS, set(), {}
+    shapes = [(2, 4, 96, 96), (3, 5, 97, 97), (64, 4, 3, 1), (3, 12, 3, 1), (101, 37), (4, 1, 3, 3)]
+    for shape, op, odd in itertools.product(shapes, OPS, ["nothing", "input", "gradient"]):
+        native.before_each_family("cpu", lambda *use: asked.add(gpu.Use(*use)) or True)
+        asked.clear()
+        x, dy = (torch.zeros(shape, dtype=dtype) for _ in range(2))
+        x, dy = (LAYOUTS["unaligned"](each) if odd == name else each for each, name in [(x, "input"), (dy, "gradient")])
+        with standin.trace() as used:
+            torch.autograd.grad(OPS[op](x.requires_grad_()), x, dy)
+        native.before_each_family("cpu", None)
+        for use in asked - set(covered):
+            with standin.trace() as covered[use]:
+                check.first_failure(use)
+        vouched = kinds_in(work for use in asked for work in covered[use])
+        assert used and kinds_in(used) - vouched == set(), (shape, op, odd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_each_short_check_passes_and_notices_a_kernel_that_stops_early(emulator, dtype):
+    gpu._prepare(CPU)
+    native.before_each_family("cpu", None)
+    for family, general in itertools.product(["none", "gelu_tanh", "planes", "columns", "groups"], [False, True]):
+        use = gpu.Use(CPU, dtype, family, general)
+        assert check.first_failure(use) is None
+        with standin.set_to(most_blocks=1):
+            assert "off by" in check.first_failure(use)
+
+
+def test_a_later_failure_leaves_a_recorded_graph_right(emulator, any_size):
+    x, weight = leaf(4, 3, 8), leaf(4, 3, 8)
+    expected = torch.autograd.grad((F.silu(x) * weight).sum(), (x, weight))
+    with safe_ops.patch():
+        total = (torch.nn.functional.silu(x) * weight).sum()
+    with standin.set_to(most_blocks=1), pytest.warns(RuntimeWarning, match="self-check"):
+        y = F.group_norm(x, 1)
+    with rebuilding():
+        torch.testing.assert_close(torch.autograd.grad(total, (x, weight)), expected)
+    assert torch.equal(y, torch.nn.functional.group_norm(x, 1)) and native.backend_name(CPU) is None
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB."),
+        RuntimeError("safe_ops: could not load the CUDA kernel 'safe_ops_ForwardSweep': out of memory"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 90000 bytes."),
+    ],
+    ids=["allocator", "driver", "host"],
+)
+def test_too_little_memory_puts_the_check_off(emulator, monkeypatch, caplog, capsys, error):
+    def run_out(*arguments):
+        raise error
+
+    monkeypatch.setenv("SAFE_OPS_NATIVE", "required")
+    x, norm = leaf(2, 4, 5), torch.nn.InstanceNorm1d(4, track_running_stats=True).double()
+    ours = safe_ops.convert(copy.deepcopy(norm))
+    with monkeypatch.context() as crowded, growth(standin.launches) as launches:
+        crowded.setattr(check._Trial, "_pair", run_out)
+        assert_free_of_conflicts()
+        torch.testing.assert_close((ours(x), ours.state_dict()), (norm(x), norm.state_dict()))
+        assert cli.main(["check"]) == 2 and "FAIL" not in capsys.readouterr().out
+        assert launches() == 0
+    assert ["no memory free" in message for message in caplog.messages] == [True]
+    assert F.relu(leaf(9)).grad_fn.name().startswith("Safe")
 
 
 def test_a_call_through_the_dispatcher_counts_as_a_use(emulator):
@@ -180,11 +295,14 @@ def test_the_fallback_takes_over_with_one_warning(emulator, monkeypatch, cause):
     assert native.backend_name(CPU) is None
 
 
-def test_the_fallback_can_be_made_an_error(emulator, monkeypatch):
-    monkeypatch.setattr(gpu, "_backend", no_compiler)
+@pytest.mark.parametrize("cause", ["they failed their self-check", "NVRTC does not load"])
+def test_the_fallback_can_be_made_an_error(emulator, monkeypatch, cause):
+    emulator.most_blocks = 1
+    if cause == "NVRTC does not load":
+        monkeypatch.setattr(gpu, "_backend", no_compiler)
     monkeypatch.setenv("SAFE_OPS_NATIVE", "required")
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="forbids the fallback: NVRTC does not load"):
+        with pytest.raises(RuntimeError, match=f"forbids the fallback: {cause}"):
             F.relu(torch.ones(3))
 
 
@@ -195,6 +313,7 @@ def test_the_check_command_passes(device, capsys):
 
 def test_the_check_command_reports_wrong_kernels(emulator, capsys):
     F.relu(torch.ones(3))
+    native.before_each_family("cpu", None)  # as the command does on a GPU
     emulator.most_blocks = 1
     assert cli.main(["check"]) == 1
     assert "FAIL" in capsys.readouterr().out
@@ -209,7 +328,7 @@ def test_the_check_notices_a_small_error_in_a_gradient(monkeypatch):
     assert [result.dtype for result in check.full(CPU) if result.case == "leaky_relu" and not result.passed] == list(
         check.DTYPES
     )
-    assert "leaky_relu" in check.first_failure(CPU)
+    assert "leaky_relu" in check.first_failure(gpu.Use(CPU, torch.float32, "leaky_relu", False))
 
 
 @pytest.mark.parametrize("name", ["cuda:99", "meta", "gpu"])
@@ -228,6 +347,7 @@ class TestOnAGpu:
         assert y.grad_fn.name().startswith("Safe")
         return y.detach(), *torch.autograd.grad(y, x, x.detach())
 
+    @pytest.mark.skipif(standin.IS_THE_GPU, reason="the stand-in replays no graph")
     def test_a_captured_step_replays_on_new_data(self):
         x, stream, graph = leaf(8, 5, 33, 33, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from . import CSRC, PACKAGE, BuildError, cache, digest, nvrtc
+from . import CSRC, PACKAGE, BuildError, cache, digest, nvrtc, units
 
 ENTRY = CSRC / "cuda" / "kernels" / "entry.cu"
 PREBUILT = "_kernels"  # the folder in the package
@@ -82,16 +82,22 @@ def _write(target: Path, image: bytes) -> None:
         os.replace(Path(scratch, target.name), target)
 
 
-def kernel(name: str, architecture: str) -> bytes:
-    """From the package, from the cache, or else compiled now."""
-    cached = cache.root() / folder_name(architecture) / name
-    for path in (PACKAGE / PREBUILT / folder_name(architecture) / name, cached):
+def kept(name: str, architecture: str) -> bytes | None:
+    """From the package or from the cache."""
+    for root in (PACKAGE / PREBUILT, cache.root()):
         with contextlib.suppress(OSError):
-            if image := path.read_bytes():
+            if image := (root / folder_name(architecture) / name).read_bytes():
                 return image
+    return None
+
+
+def kernel(name: str, architecture: str) -> bytes:
+    """It is compiled now, unless it was kept."""
+    if image := kept(name, architecture):
+        return image
     image = compile_kernel(name, architecture).image
     with contextlib.suppress(OSError):  # then the next process compiles it again
-        _write(cached, image)
+        _write(cache.root() / folder_name(architecture) / name, image)
     return image
 
 
@@ -142,6 +148,6 @@ def prebuild(package: Path, architectures: Sequence[str]) -> None:
         if not target.exists():
             _write(target, compile_kernel(name, architecture).image)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(units.jobs()) as pool:
         for job in [pool.submit(build, *pair) for pair in itertools.product(common_kernels(), architectures)]:
             job.result()

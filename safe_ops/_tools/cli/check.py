@@ -30,23 +30,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", help="cpu (the default), cuda or cuda:N")
 
 
-def main(arguments: argparse.Namespace) -> int:
-    device = arguments.device
-    if device.type == "cuda" and loader.extension:
-        gpu.prepare_unchecked(device)  # kernels that fail the short check are the ones to report on
-    info.main(arguments)
+def _report(device: torch.device) -> int:
     backend = native.backend_name(device)
     path = f"the {backend} kernels" if backend else "plain PyTorch"
+    if device.type == "cuda" and backend:
+        gpu.compile_for(lambda: list(check.full(device)))
     limits = f"{check.limit(torch.float32)}, or {check.limit(torch.float16)} in 16 bits"
     print(f"\nLargest error of values and gradients, in roundings (limit {limits}), on {device} with {path}\n")
     print(" " * 36 + "".join(f"{str(dtype).removeprefix('torch.'):>12}" for dtype in check.DTYPES))
     results = []
     for case, group in itertools.groupby(check.full(device), lambda result: result.case):
         row = list(group)
-        print(f"{case:36}" + "".join(f"{'' if r.passed else 'FAIL '}{r.error:.3g}".rjust(12) for r in row))
+        cells = "".join(f"{'' if r.passed else 'FAIL '}{r.error:.3g}".rjust(12) for r in row)
+        print(f"{case:36}{cells}", flush=True)
         results += row
     failures = [result for result in results if not result.passed]
     print(f"\n{len(results) - len(failures)} of {len(results)} checks passed with {path}.")
     for failure in failures:
         print(failure, file=sys.stderr)
     return 1 if failures else 0
+
+
+def main(arguments: argparse.Namespace) -> int:
+    device = arguments.device
+    if device.type == "cuda" and loader.extension:
+        gpu.prepare_unchecked(device)  # kernels that fail the short check are the ones to report on
+    info.main(arguments)
+    try:
+        return _report(device)
+    except torch.OutOfMemoryError as error:
+        print(f"safe-ops check: there is too little free memory to check {device}: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,26 @@
+// Holds back each family of a GPU's kernels until it has passed its check. See docs/cuda.md.
+//
+// A family is named after an activation ("none" is the plain add), or is a norm's "planes", "columns" or "groups". Each
+// is checked apart for each device and dtype, and in its general form apart from its specialised one.
+#pragma once
+
+#include <optional>
+
+#include "layout.h"
+
+namespace safe_ops {
+
+// True means that the family has passed, and false that it may not be used now. No answer lets this one call through,
+// as the check's own calls must be. It may block, and may run ops itself.
+using Checker = std::optional<bool> (*)(c10::Device, c10::ScalarType, const char* family, bool general);
+
+// Forgets what has passed on the devices of this type. With null, their kernels need no check.
+void before_each_family(c10::DeviceType type, Checker checker);
+
+// Whether an element-wise op may read this tensor, for which has_kernel() holds.
+bool is_checked(const Tensor& tensor, Act kind);
+
+// Likewise for a norm, with the activation that is fused to it.
+bool is_checked(const Tensor& tensor, const Shape& shape, Act kind);
+
+}  // namespace safe_ops
