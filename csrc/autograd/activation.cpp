@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "../launch/families.h"
 #include "../launch/names.h"
 #include "derivatives.h"
 
@@ -50,6 +51,7 @@ bool ActivationBackward::run_chain(const Tensor& dy, bool native, Tensor* gated)
 
 Tensor ActivationBackward::gate(const Tensor& dy, bool native) {
   if (act_.kind == Act::None) return dy;
+  native = native && is_checked(dy, act_.kind);
   Tensor mask, input;
   if (!has_mask(act_.kind)) {
     input = chain_.input ? chain_.input->output() : kept_.get();

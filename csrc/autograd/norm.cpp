@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "../launch/families.h"
 #include "../launch/names.h"
 #include "derivatives.h"
 
@@ -48,7 +49,7 @@ std::shared_ptr<const Normalization> NormBackward::source_of(const Tensor& outpu
 
 bool NormBackward::run_ahead(const Tensor& dy, const Activation& act, const Tensor& mask, Tensor* gated) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (released_) return false;
+  if (released_ || !is_checked(dy, state_.shape, act.kind)) return false;
   Unpacked kept = unpack();
   kept.act = act;
   kept.mask = mask;
@@ -72,6 +73,7 @@ variable_list NormBackward::backward(const Tensor& dy, bool native) {
         "safe_ops: a hook was put on a norm's output after backward had begun to pass it. Register it earlier.");
     return std::move(ahead.mapped().gradients);
   }
+  native = native && is_checked(dy, state_.shape, state_.act.kind);
   const Unpacked kept = unpack();
   return shaped(native ? with_kernels(kept, dy, wanted(kResidual)) : with_operators(kept, dy));
 }

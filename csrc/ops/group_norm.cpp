@@ -39,6 +39,7 @@ Tensor widened(const Tensor& tensor) {
 
 // Each moves towards the samples' average.
 void update_running(const NormArguments& args, const Tensor& constants, const Tensor& input) {
+  if (!constants.defined()) return;  // our kernels did not take the call
   const c10::NoGradGuard no_grad;
   const int64_t samples = input.size(0), channels = input.size(1), count = input.numel() / (samples * channels);
   const Tensor batch = constants.slice(0, 2 * channels).view({kGroupRows, samples, channels}).mean(1);

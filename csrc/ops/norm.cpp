@@ -1,6 +1,7 @@
 #include "norm.h"
 
 #include "../autograd/activation.h"
+#include "../launch/families.h"
 #include "output.h"
 
 namespace safe_ops::ops {
@@ -86,6 +87,8 @@ bool operands_fit(const Tensor& input, const NormArguments& args) {
 
 Normalized normalize(const char* name, const Tensor& input, const Layout& layout, const Shape& shape,
                      const NormArguments& args, Write write) {
+  if (!is_checked(input, shape, args.act.kind)) return {};
+  if (args.residual.defined() && !is_checked(args.residual, shape, args.act.kind)) return {};
   const bool recording = autograd::records(input, args.weight, args.bias, args.residual);
   const bool has_residual = args.residual.defined();
   const bool smooth = is_smooth(args.act.kind);

@@ -2,6 +2,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "../autograd/activation.h"
+#include "../launch/families.h"
 #include "../launch/names.h"
 #include "../recompute/counts.h"
 #include "output.h"
@@ -48,7 +49,7 @@ Tensor add_with_stock(const Tensor& input, const Tensor& other, const c10::Scala
 
 Tensor activate(const Tensor& input, const Activation& act, Write write) {
   TORCH_INTERNAL_ASSERT(act.kind != Act::None);
-  if (!has_kernel(input) || input.numel() == 0 || !has_formulas(act)) return {};
+  if (!has_kernel(input) || input.numel() == 0 || !has_formulas(act) || !is_checked(input, act.kind)) return {};
   RECORD_FUNCTION(names_of(act.kind).profiled[write != Write::None], c10::ArrayRef<const c10::IValue>());
   const bool recording = autograd::records(input);
   Output output(input, write, recording);
@@ -89,6 +90,7 @@ Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, c
   if (!operands_match(input, other) || !(alpha.isFloatingPoint() || alpha.isIntegral(/*includeBool=*/false))) {
     return add_with_stock(input, other, alpha, act, write);
   }
+  if (!is_checked(input, act.kind) || !is_checked(other, act.kind)) return {};
   const bool recording = autograd::records(input, other);
   Output output(input, write, recording);
   const Layout layout = output.in_place() ? Layout::like(input) : Layout::for_pointwise(input, other);

@@ -121,7 +121,7 @@ class Extension(Native, Protocol):
     def instance_norm(self, input: Tensor, /, *arguments: Any) -> Tensor | None:
         """Takes those of `batch_norm`, up to `b`."""
 
-    def cuda_backend(self, driver: str, device: int, kernel: Callable[[str], bytes], /) -> int:
+    def cuda_backend(self, driver: str, device: int, kernel: Callable[[str], bytes | None], /) -> int:
         """The address of a new back end, which launches through the library `driver` what `kernel` gives for a name."""
 
     def set_backend(self, device: torch.device, address: int, /) -> None:
@@ -129,6 +129,9 @@ class Extension(Native, Protocol):
 
     def on_first_use(self, device_type: str, prepare: Callable[[torch.device], bool], /) -> None:
         """Every op on such a device calls `prepare` first, until it has returned True."""
+
+    def before_each_family(self, device_type: str, may_run: Callable[..., bool | None] | None, /) -> None:
+        """An op first gives `may_run` its device, dtype, family and form. See csrc/launch/families.h."""
 
     def is_routing(self) -> bool:
         """Whether this thread is under `patch` or in a converted model, as its innermost hooks tell."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _compile, _fallback
+from .._native import gpu
 from .._native.loader import extension, native
 
 
@@ -16,7 +17,9 @@ def _is_routing() -> bool:
 
 
 def _needs_fallback(input: Tensor) -> bool:
-    return not _is_routing() and _fallback.is_ordinary(input) and native.backend_name(input.device) is None
+    if _is_routing() or not _fallback.is_ordinary(input):
+        return False
+    return native.backend_name(input.device) is None or gpu.has_put_off_a_check(input.device)
 
 
 def activate(input: Tensor, kind: str, a: float, b: float, inplace: bool) -> Tensor | None:
