@@ -105,8 +105,16 @@ int cuLibraryGetKernel(Library** kernel, Library* library, const char* name) try
   return kLaunchFailed;
 }
 
+// Only PyTorch asks so, for the kernels that it compiles as it runs. Like the rest of stock's, they do nothing.
+int cuModuleGetFunction(Library** kernel, void*, const char*) {
+  static Library stock;
+  *kernel = &stock;
+  return 0;
+}
+
 int cuLaunchKernel(Library* library, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                    unsigned, void* stream, void** arguments, void*) try {
+  if (!library->kernel) return standin::trace("stock", stream, blocks), 0;
   if (!context) return last_error = "this thread has no context", kInvalidContext;
   const std::lock_guard lock(mutex);
   ++standin_controls.launches;
