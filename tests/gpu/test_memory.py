@@ -41,6 +41,7 @@ def on_gpu(name):
 @pytest.mark.parametrize(("name", "most"), [("resnet50", 0.62), ("vit_b_16", 0.75)])
 def test_the_first_step_under_autocast(name, most, layout):
     stock, x = on_gpu(name).to(memory_format=layout), torch.ones(64, 3, 224, 224, device=GPU).to(memory_format=layout)
+    step_of(stock, x)()  # cuDNN tries its algorithms now, or their workspaces would count towards our peak alone
     with growth(native.bytes_copied) as copied, growth(native.kernel_calls) as calls, rebuilding():
         ours = measure.peak_memory(step_of(safe_ops.convert(copy.deepcopy(stock)), x), GPU)
     # Replaying stock's BatchNorm would meet the bound too. Each of ours has a forward and a backward call.
