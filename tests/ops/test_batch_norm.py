@@ -46,7 +46,8 @@ def check(device, shape, dtype, layout, activation, *, residual, training, train
     expected = EXACT_ACTIVATIONS[activation](before)
     assert y.dtype == dtype
     assert_near(y, expected.detach(), scale=scale)
-    assert_same_strides(y, TF.batch_norm(x.detach(), mean, variance))
+    # On a GPU, the weights and the mode decide whether cuDNN takes the call, and so how its result lies.
+    assert_same_strides(y, TF.batch_norm(x.detach(), mean, variance, weight.clone(), bias.clone(), training, 0.3, 0.1))
     for actual, reference in zip(statistics, exact_statistics, strict=True):
         assert_near(actual, reference, scale=8)
     if not y.requires_grad:
