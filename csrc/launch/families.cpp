@@ -67,7 +67,8 @@ bool is_checked(const Tensor& tensor, const Shape& shape, Act kind) {
   const auto sums_planes = [&](const Shape& summed) {
     return cuda::has_long_planes(cuda::as_summed(summed), dtype_of(tensor.scalar_type()));
   };
-  if (kind != Act::None && !passes(tensor, int(kind))) return false;
+  // The norm's own check covers the form of the kernels, so the activation's formulas take the quicker one.
+  if (kind != Act::None && !passes(tensor, int(kind), /*general=*/false)) return false;
   if (!shape.group) return passes(tensor, sums_planes(shape) ? kPlanes : kColumns);
   // The check of groups has long planes.
   return passes(tensor, kGroups) && (sums_planes(shape.planes_as_channels()) || passes(tensor, kColumns));
