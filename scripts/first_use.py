@@ -19,7 +19,7 @@ def batch_norm_relu(x: Tensor) -> Tensor:
     return F.batch_norm_act(x, None, None, training=True)
 
 
-# Each has a dtype or a form that those before it lack, so that it shares at most two small kernels with them.
+# Each has a dtype or a form that those before it lack, so that it shares only a few small kernels with them.
 USES: list[tuple[str, Op, tuple[int, ...], torch.dtype]] = [
     ("ReLU", F.relu, (64, 64), torch.float32),
     ("BatchNorm + ReLU", batch_norm_relu, (8, 16, 32, 32), torch.bfloat16),
@@ -30,6 +30,10 @@ USES: list[tuple[str, Op, tuple[int, ...], torch.dtype]] = [
 ]
 
 
+def kernels_in(cache: str) -> int:
+    return len(list(Path(cache).glob("*/safe_ops_*")))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
@@ -38,14 +42,15 @@ def main() -> None:
         os.environ["SAFE_OPS_CACHE"] = cache
         for name, op, shape, dtype in USES:
             x = torch.randn(shape).to(dtype).to(device).requires_grad_()
-            before, start = len(list(Path(cache).glob("*/safe_ops_*"))), time.perf_counter()
+            before, start, used = kernels_in(cache), time.perf_counter(), time.process_time()
             y = op(x)
             y.backward(x.detach())
             torch.cuda.synchronize(device)
-            seconds, compiled = time.perf_counter() - start, len(list(Path(cache).glob("*/safe_ops_*"))) - before
+            seconds, used = time.perf_counter() - start, time.process_time() - used
             if not (y.grad_fn and y.grad_fn.name().startswith("Safe")):
                 raise SystemExit(f"{name} did not run on our kernels")
-            print(f"{name:36}{dtype!s:16}{compiled:3} kernels{seconds:6.1f} s", flush=True)
+            figures = f"{kernels_in(cache) - before:3} kernels{seconds:6.1f} s{used:6.1f} s of CPU time"
+            print(f"{name:36}{dtype!s:16}{figures}", flush=True)
 
 
 if __name__ == "__main__":
