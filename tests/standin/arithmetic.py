@@ -87,7 +87,9 @@ def _kernel(op, twin):
 
     def kernel(*args, **kwargs):
         tensors = _as_tensors(op, args)
-        if getattr(_inside, "stock", False) and not needs_values:
+        # What a stock kernel calls needs no values, except that the barrier makes its copies from in there.
+        is_inside = getattr(_inside, "stock", False)
+        if is_inside and not needs_values and op is not torch.ops.aten.copy_.default:
             return stock.call_boxed(_CUDA, *tensors, **kwargs)
         args = args if takes_numbers else tensors
         if not twin:
@@ -107,7 +109,7 @@ def _kernel(op, twin):
         try:
             result = stock.call_boxed(_CUDA, *tensors, **kwargs)
         finally:
-            _inside.stock = False
+            _inside.stock = is_inside
         targets, sources = [given[name] for name in written], [host[name] for name in written]
         if not any(each.alias_info for each in op._schema.returns):
             targets, sources = [*targets, result], [*sources, values]
