@@ -72,11 +72,13 @@ def test_an_in_place_first_layer_spares_an_op_outside_the_model(anywhere):
 
 
 def test_both_ways_through_data_dependent_control_flow(anywhere):
-    stock, counts = Awkward().double(), set()
+    device, counts = torch.empty(0).device, set()
+    with torch.device("cpu"):  # a GPU draws other numbers, which might all go one way
+        stock, inputs = Awkward().double().to(device), [leaf(3, 4, 9) for _ in range(12)]
     model = convert(copy.deepcopy(stock))
-    for _ in range(12):
+    for x in inputs:
         before = int(model.norms[2].num_batches_tracked)
-        assert_same_step(model, stock, leaf(3, 4, 9))
+        assert_same_step(model, stock, x.to(device))
         counts.add(int(model.norms[2].num_batches_tracked) - before)
     assert counts == {1, 2}
 
