@@ -26,6 +26,25 @@ struct Detour final : torch::autograd::Node {
   }
 };
 
+// Stands in for the history of a view until that is derived again, which happens when the view is next used.
+class Outdated final : public torch::autograd::Node {
+ public:
+  Outdated(const Tensor& view, std::shared_ptr<saved::Claim> claim)
+      : Node(/*sequence_nr=*/uint64_t(0)), view_(view.getIntrusivePtr()), claim_(std::move(claim)) {}
+
+  ~Outdated() override {
+    if (!view_.expired()) claim_->mark_refused();
+  }
+
+  variable_list apply(variable_list&&) override {
+    TORCH_INTERNAL_ASSERT(false, "no edge leads to an outdated history");
+  }
+
+ private:
+  saved::WeakTensor view_;
+  std::shared_ptr<saved::Claim> claim_;
+};
+
 // One output of a custom Function with the views that were taken of it, or the outputs of one split.
 struct Family {
   bool needs_detour;
@@ -218,16 +237,22 @@ std::vector<Tensor> unlock_splits_of(const Tensor& tensor) {
   const saved::Barrier* barrier = members.empty() ? nullptr : saved::Barrier::find(saved::storage_of(tensor));
   const bool is_held = barrier && saved::has_holders(*barrier);
   held.unlock();
-  std::vector<Tensor> bases;
+  std::vector<Tensor> unlocked;
   for (const saved::WeakTensor& alive : members) {
     const Tensor member(alive.lock());
     if (is_held || !member.defined() || creation_of(member) != CreationMeta::MULTI_OUTPUT_NODE) continue;
     // A new history would leave a view's hooks behind. Whether a recorded write to it is allowed is not decided here.
     if (is_observed(member) || (member.is_same(tensor) && at::GradMode::is_enabled())) continue;
     derive_from_base(member);
-    if (bases.empty() || !bases.back().is_same(member._base())) bases.push_back(saved::root_of(member));
+    unlocked.push_back(member);
   }
-  return bases;
+  return unlocked;
+}
+
+void refuse_when_used(const Tensor& view, const std::shared_ptr<saved::Claim>& claim) {
+  auto& history = impl::get_view_autograd_meta(view)->grad_fn_;
+  if (!history) return claim->mark_refused();  // giving it one would make it need a gradient
+  history = compat::make_node<Outdated>(view, claim);
 }
 
 void note_views(const Tensor& parent, c10::ArrayRef<Tensor> views, bool is_split) {

@@ -5,7 +5,7 @@
 // a detour first puts the Function's node into the history of the base. Nothing happens until a write comes.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include "../saved/claim.h"
 
 namespace safe_ops::autograd {
 
@@ -23,8 +23,11 @@ Locked lock_on(const at::Tensor& tensor);
 void unlock(const at::Tensor& view);
 
 // Call before any write to a tensor. The outputs of splits of its memory then stay usable, as slices of it do.
-// It returns the bases of those that it has unlocked.
+// It returns those that it has unlocked.
 std::vector<at::Tensor> unlock_splits_of(const at::Tensor& tensor);
+
+// Stock allows that write, but would refuse to use one of those views afterwards.
+void refuse_when_used(const at::Tensor& view, const std::shared_ptr<saved::Claim>& claim);
 
 // Call when an operator has made `views` of `parent`, so that unlock() can find the relatives.
 void note_views(const at::Tensor& parent, c10::ArrayRef<at::Tensor> views, bool is_split);

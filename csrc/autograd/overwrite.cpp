@@ -32,11 +32,15 @@ Overwrite::Overwrite(const Tensor& target, bool recording, bool by_our_op) {
   }
   if (lifts_ban && lock != Locked::Formerly) unlock(target);
   if (!is_ordinary(target) || target.is_inference()) return;
-  unlocked_ = unlock_splits_of(target);
-  if (lifts_ban) unlocked_.push_back(target);
-  if (!unlocked_.empty()) {
-    claim_ = saved::Claim::on(target);
+  const std::vector<Tensor> parts = unlock_splits_of(target);
+  if (lifts_ban || !parts.empty()) claim_ = saved::Claim::on(target);
+  if (lifts_ban) {
     claim_->mark_refused();
+    roots_.push_back(saved::root_of(target));
+  }
+  for (const Tensor& part : parts) {
+    refuse_when_used(part, claim_);
+    if (roots_.empty() || !roots_.back().is_same(part._base())) roots_.push_back(saved::root_of(part));
   }
   version_ = target._version();
   // The kernels for Apple's GPUs take no mutable pointer to what they write.
@@ -45,9 +49,8 @@ Overwrite::Overwrite(const Tensor& target, bool recording, bool by_our_op) {
 
 void Overwrite::recorded(const Tensor& target) {
   if (version_ && is_ordinary(target)) saved::note_no_write(saved::storage_of(target), *version_, target._version());
-  for (const Tensor& tensor : std::exchange(unlocked_, {})) {
-    if (const auto& history = saved::root_of(tensor).grad_fn())
-      history->add_pre_hook(std::make_unique<ClaimKeeper>(claim_));
+  for (const Tensor& root : std::exchange(roots_, {})) {
+    if (const auto& history = root.grad_fn()) history->add_pre_hook(std::make_unique<ClaimKeeper>(claim_));
   }
 }
 

@@ -17,8 +17,8 @@ class Overwrite {
 
  private:
   std::shared_ptr<saved::Claim> claim_;
-  std::vector<at::Tensor> unlocked_;  // the claim lasts as long as their history
-  std::optional<uint32_t> version_;   // before the write
+  std::vector<at::Tensor> roots_;    // of the views that it has unlocked; the claim lasts as long as their history
+  std::optional<uint32_t> version_;  // before the write
 };
 
 }  // namespace safe_ops::autograd

@@ -25,9 +25,8 @@ bool has_unknown_aliases(const at::Tensor& root, int64_t aliases) {
 bool may_be_exported(const at::Tensor& tensor, int64_t borrowed) {
   if (is_held(tensor, borrowed)) return true;
   const at::Tensor& root = root_of(tensor);
-  int64_t views = tensor.is_view();
-  if (views && root.requires_grad())
-    views = references(root) - (root.is_leaf() && torch::autograd::impl::try_get_grad_accumulator(root));
+  // Besides its views, autograd and DDP hold a leaf.
+  const int64_t views = !tensor.is_view() ? 0 : root.is_leaf() ? 1 : references(root);
   if (views && is_held(root, views)) return true;
   return has_unknown_aliases(root, owners_of(storage_of(tensor)) - views - root.is_alias_of(tensor));
 }

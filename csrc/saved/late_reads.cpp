@@ -7,7 +7,6 @@
 #include "claim.h"
 #include "holders.h"
 #include "scope.h"
-#include "watch.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -41,15 +40,8 @@ bool reads_no_values(std::string_view name) {
   return ends_with("_like") || ends_with("_as") || name.find("::new_") != name.npos;
 }
 
-// Marks a gradient that lies in overwritten memory. It follows the tensor through detach(), and serves its views.
-struct Gradient final : c10::BackendMeta {};
-
-bool is_gradient(const at::Tensor& tensor) {
-  return dynamic_cast<Gradient*>(root_of(tensor).unsafeGetTensorImpl()->get_backend_meta());
-}
-
 void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reader, const char* op) {
-  if (!tensor.defined() || !is_ordinary(tensor) || tensor.numel() == 0 || is_gradient(tensor)) return;
+  if (!tensor.defined() || !is_ordinary(tensor) || tensor.numel() == 0) return;
   const int backward = torch::autograd::get_current_graph_task_id();
   Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage_of(tensor));
@@ -87,36 +79,31 @@ void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reade
   torch::autograd::Engine::get_default_engine().queue_callback([message] { TORCH_CHECK(false, message); });
 }
 
-// A custom Function may return what it has overwritten as a gradient, which older nodes are then meant to read.
-struct MarkGradients final : torch::autograd::FunctionPostHook {
+// A custom Function may return what it has overwritten as a gradient, which older nodes are then meant to read. They
+// get a copy, so that any read of that memory is still known for a late one.
+struct CopyGradients final : torch::autograd::FunctionPostHook {
   using Tensors = torch::autograd::variable_list;
 
   Tensors operator()(const Tensors& gradients, const Tensors&) override {
-    Tensors marked = gradients;
-    for (at::Tensor& gradient : marked) {
-      if (!gradient.defined() || !is_ordinary(gradient) || !has_accessed_claims(gradient)) continue;
-      check_read(gradient, *torch::autograd::get_current_node(), Reader::CustomFunction, "its result");
-      at::Tensor alias = alias_of(gradient);
-      alias.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Gradient>());
-      if (gradient.requires_grad())
-        torch::autograd::impl::set_gradient_edge(alias, torch::autograd::impl::gradient_edge(gradient));
-      gradient = std::move(alias);
+    Tensors results = gradients;
+    for (at::Tensor& gradient : results) {
+      if (gradient.defined() && is_ordinary(gradient) && is_overwritten(gradient)) gradient = gradient.clone();
     }
-    return marked;
+    return results;
   }
 
-  static bool has_accessed_claims(const at::Tensor& tensor) {
+  static bool is_overwritten(const at::Tensor& tensor) {
     const Lock held = lock_barriers();
     const Barrier* barrier = Barrier::find(storage_of(tensor));
-    return barrier && !barrier->accessed.empty();
+    return barrier && !barrier->accessed.empty() && Claim::any_written_since(*barrier, 0);
   }
 
   // The engine looks for hooks just after it has opened this span.
   static void add_before(std::string_view span, compat::Node& node) {
     if (span.rfind("autograd::engine::evaluate_function", 0) != 0 || !compat::is_custom_function(node)) return;
-    const auto is_ours = [](const auto& hook) { return dynamic_cast<MarkGradients*>(hook.get()); };
+    const auto is_ours = [](const auto& hook) { return dynamic_cast<CopyGradients*>(hook.get()); };
     if (std::none_of(node.post_hooks().begin(), node.post_hooks().end(), is_ours))
-      node.add_post_hook(std::make_unique<MarkGradients>());
+      node.add_post_hook(std::make_unique<CopyGradients>());
   }
 };
 
@@ -131,9 +118,12 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
     running = {backward, compat::is_custom_function(*node) ? Reader::CustomFunction : Reader::BuiltinNode};
     return outer;
   }
-  MarkGradients::add_before(call.name(), *node);
+  CopyGradients::add_before(call.name(), *node);
   const Reader reader = current_reader(backward);
   if (reads_no_values(call.name())) return nullptr;
+  // The views that a kernel takes for itself have version counters of their own.
+  if (reader == Reader::BuiltinNode && c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality))
+    return nullptr;
   for (const c10::IValue& input : call.inputs()) {
     if (input.isTensor()) check_read(input.toTensor(), *node, reader, call.name());
     if (!input.isList()) continue;

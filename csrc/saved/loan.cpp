@@ -28,6 +28,7 @@ Tensor Loan::lend(const Tensor& tensor) {
   // Hooks tell parameters apart by their type, so those go as they are, with the version check alone.
   if (tensor.requires_grad() && tensor.is_leaf()) return tensor;
   auto watch = Watch::make(tensor);
+  watch->never_release();
   watch_ = watch;
   Tensor alias = alias_of(tensor);
   alias.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<LentWatch>(std::move(watch)));

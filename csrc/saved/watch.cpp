@@ -29,7 +29,8 @@ Watch::Watch(const Tensor& tensor)
     : live_(alias_of(tensor)),
       root_(root_of(tensor).getIntrusivePtr()),
       view_(tensor.is_view() ? WeakTensor(tensor.getIntrusivePtr()) : no_tensor()),
-      version_(tensor._version()) {
+      version_(tensor._version()),
+      follows_leaf_(!tensor.is_view() && tensor.is_leaf()) {
   if (has_ordinary_storage(live_)) extent_ = Extent::of(live_);
 }
 
@@ -175,7 +176,7 @@ void Watch::before_release(const Tensor& leaf) {
   std::vector<std::shared_ptr<Watch>> savers;
   if (const Lock held = lock_barriers(); const Barrier* barrier = Barrier::find(storage_of(leaf))) {
     for (Watch* watch : barrier->armed) {
-      const bool is_this = watch->root_._unsafe_get_target() == leaf.unsafeGetTensorImpl() && !watch->is_view();
+      const bool is_this = watch->root_._unsafe_get_target() == leaf.unsafeGetTensorImpl() && watch->follows_leaf_;
       if (!is_this || watch->exact_ || !is_same_view(watch->live_, leaf)) continue;
       if (auto alive = watch->weak_from_this().lock()) savers.push_back(std::move(alive));
     }

@@ -37,6 +37,9 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   // offloading do between a weight's uses. Those who saved it then follow it, as on stock, and its memory can go.
   static void before_release(const Tensor& leaf);
 
+  // For a holder that has an alias of its own, which `.data =` does not reach.
+  void never_release() { follows_leaf_ = false; }
+
   explicit Watch(const Tensor& tensor);
   ~Watch() override;
 
@@ -87,6 +90,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   WeakTensor view_;  // the tensor itself, unless that is the root
   uint32_t version_;
   Extent extent_;
+  std::atomic<bool> follows_leaf_;  // stock's saver would hold the tensor itself
   bool parameter_ = false;
   bool unsaved_ = false;
   bool exact_ = false;  // something calls get()

@@ -115,6 +115,6 @@ def _note_aliases(extension: Extension, census: _Census, returned: list[Tensor])
 
 def _note_objects(extension: Extension, census: _Census, returned: Counter[int]) -> None:
     if census.risen(_REFERENCES, returned):
-        gc.collect(2 if census.has_aged else 0)  # what only the function's own garbage refers to is not kept
+        gc.collect(1 if census.has_aged else 0)  # what only the function's own garbage refers to is not kept
         for tensor in tensors_in(census.risen(_REFERENCES, returned)):
             extension.add_holder(tensor, False)

@@ -138,6 +138,17 @@ def test_weights_that_are_gathered_for_one_layer_go_when_they_are_released(layer
     assert_same(gradients(safe_ops.patch(recompute=level)), gradients(contextlib.nullcontext()))
 
 
+@pytest.mark.parametrize("saver", ["hooks", "output"])
+def test_a_saver_with_an_alias_of_its_own_does_not_follow_a_release(saver):
+    x, data = leaf(3), torch.randn(3, dtype=torch.float64)
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+    with safe_ops.guard(), hooks if saver == "hooks" else contextlib.nullcontext():
+        y = x * data if saver == "hooks" else x.exp()
+        loss, saved = y.sum(), data if saver == "hooks" else y.detach_()
+    expected, saved.data = saved.clone(), x.new_ones(1)
+    assert_same(torch.autograd.grad(loss, x)[0], expected)
+
+
 def test_a_released_weight_that_is_written_raises():
     x, weight = leaf(3), torch.nn.Parameter(leaf(3))
     with safe_ops.guard():

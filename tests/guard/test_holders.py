@@ -448,3 +448,23 @@ def test_hooks_run_with_the_collector_on_and_may_set_it_off(collects):
         y.mul_(2).sum().backward()
     assert_same(kept, [x.detach().tanh()])
     assert gc.callbacks == callbacks
+
+
+def test_a_workspace_that_a_function_returns_does_not_become_a_parameters_grad():
+    workspace = torch.zeros(3)
+
+    class InWorkspace(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return workspace.copy_(dy)
+
+    weight = torch.ones(3, requires_grad=True)
+    with safe_ops.guard():
+        _never_differentiated = weight * workspace
+        for scale in (1, 10):
+            (InWorkspace.apply(weight) * scale).sum().backward()
+    assert weight.grad.tolist() == [11] * 3

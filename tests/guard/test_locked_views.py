@@ -248,3 +248,18 @@ def test_a_write_to_the_base_of_a_split_harms_nobody_in_silence():
         part = base.chunk(2)[0]
         base += 1
         part.sum()
+
+
+@needs_watch
+def test_outputs_of_a_split_that_are_not_used_again_forbid_nothing():
+    def gradient():
+        torch.manual_seed(0)
+        x = leaf(4)
+        h, other = x * 1, x * 2
+        other.register_hook(lambda dy: dy * h.detach())
+        _parts = h.chunk(2)
+        return torch.autograd.grad((h.relu_() + other).sum(), x)
+
+    expected = gradient()
+    with safe_ops.patch():
+        torch.testing.assert_close(gradient(), expected)

@@ -181,3 +181,10 @@ def test_leaves_keep_stocks_error(make, hooked):
     with patch(), pytest.raises(RuntimeError, match=r"leaf Variable|is a view and is being modified"):
         relu(x)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("add", [torch.add, torch.Tensor.add_])
+@pytest.mark.parametrize("alpha", [1 + 0j, True])
+def test_an_alpha_of_the_wrong_type_gets_stocks_error(add, alpha):
+    with patch(), pytest.raises(RuntimeError, match="alpha"):
+        add(leaf(2048).exp().relu(), leaf(2048), alpha=alpha)

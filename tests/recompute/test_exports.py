@@ -21,7 +21,7 @@ BASE = torch.nn.Parameter(leaf(4, 32, 32))
 OPS = {
     "self": lambda x: x.repeat(1, 4),
     "operand": lambda x: BASE + x,
-    "in_a_list": lambda x: torch.cat([BASE[0], x, BASE[1]]),
+    "in_a_list": lambda x: torch.cat([BASE.flatten(0, 1), x]),
     "by_way_of_a_view": lambda x: x[None].repeat(4, 1, 1),
 }
 
