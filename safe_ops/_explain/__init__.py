@@ -5,7 +5,7 @@ Both tell the `ledger`, which decides what is a conflict and adds it to the `rep
 the `history` of tensors, from which `refusals` explains the errors that PyTorch raises on the spot. `gradients` and
 `compiled` look after backward's own writes and `torch.compile`.
 
-For advice as code, `tracing` ties each save and write to the program's `syntax` and `variables`, and `fixes` chooses
+For advice as code, `tracing` ties each save and write to the program's `syntax` and `namespaces`, and `fixes` chooses
 among the `edits`.
 """
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from .. import _torch
 from .._torch import explain as private
 from .._torch import frames
-from . import origin, syntax, variables
+from . import namespaces, origin, syntax
 from .edits import Change, Edit
+from .namespaces import Step
 from .origin import Origin
-from .variables import Step
 
 _REPEATING_VIEWS = ("expand", "expand_as", "broadcast_to", "unfold")  # A copy of one is larger than its source.
 _FALSE_TWINS = ("bernoulli", "resize", "resize_as")  # Each means something else than the method with an underscore.
@@ -213,8 +213,8 @@ class Tracer:
         root = next((each.id for each in ast.walk(path) if isinstance(each, ast.Name)), None) if path else None
         try:
             is_wanted = functools.partial(self._is_on, memory)
-            others = list(variables.references(steps, is_wanted, root, memory.saved_operands))
-        except variables.TooManyObjects:
+            others = list(namespaces.references(steps, is_wanted, root, memory.saved_operands))
+        except namespaces.TooManyObjects:
             self._can_search = False
             return Freedom()
         own = next((each for each in others if _is_reference_by(path, root, held, steps, each)), None)
@@ -286,7 +286,7 @@ def _has_gradient_taken(path: ast.AST) -> bool:
 
 
 def _is_reference_by(
-    path: ast.AST | None, root: str | None, held: Tensor, steps: list[Step], reference: variables.Reference
+    path: ast.AST | None, root: str | None, held: Tensor, steps: list[Step], reference: namespaces.Reference
 ) -> bool:
     if path is None or reference.tensor is not held:
         return False
@@ -296,7 +296,7 @@ def _is_reference_by(
     return reference.is_direct and reference.variable == root and is_same_scope
 
 
-def _describe(reference: variables.Reference, writing: Step) -> str:
+def _describe(reference: namespaces.Reference, writing: Step) -> str:
     name = f"`{reference.variable}`" if reference.is_direct else f"something in `{reference.variable}`"
     is_elsewhere = reference.step is not writing and reference.variable in reference.step.frame.f_code.co_varnames
     return f"{name} in {reference.step.frame.f_code.co_name}()" if is_elsewhere else name

@@ -212,3 +212,20 @@ def test_random_programs(tmp_path):
             pytest.fail(f"seed {seed}: {error}\n{source}\n{report}")
         in_words += len(coded) < len(report)
     assert cured > PROGRAMS / 3 and in_words < cured / 10
+
+
+@pytest.mark.parametrize(("depth", "fix"), [(1, "x.sigmoid().clone()"), (12, "y = y + 1")], ids=["near", "far"])
+def test_a_huge_object_rules_out_the_cheapest_fix_only_if_its_bulk_is_near(depth, fix, monkeypatch):
+    monkeypatch.setattr("safe_ops._explain.namespaces._SEARCHED_OBJECTS", 5000)
+
+    def program(x, session):
+        y = x.sigmoid()
+        y += 1
+        return y, session
+
+    session = [[] for _ in range(10000)]
+    for _ in range(depth):
+        session = [session]
+    with safe_ops.explain(quiet=True) as report:
+        program(torch.ones(3, requires_grad=True), session)[0].sum().backward()
+    assert fix in report[0].fix

@@ -260,7 +260,7 @@ def test_nodes_stay_apart_when_the_value_between_is_seen(look):
 
 def test_torch_refuses_to_drop_a_fused_activation():
     with pytest.raises(TypeError, match="drop the activation"):
-        torch.nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.BatchNormAct(3)))
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNormAct(3))
 
 
 def test_one_sample_whose_strides_are_nearly_channels_last(device):

@@ -23,6 +23,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+torch.set_num_threads(1)  # OpenMP hangs in a child whose parent has started its threads
+
 PACKAGE = Path(importlib.util.find_spec("safe_ops").origin).parent
 SOURCES = {str(path): path.read_text() for path in PACKAGE.rglob("*.py")}
 CODE = {path: compile(source, path, "exec") for path, source in SOURCES.items()}

@@ -4,6 +4,7 @@ None of the program's code runs here, so a property or a `__getitem__` of its ow
 """
 
 import ast
+import collections
 import contextlib
 import functools
 import gc
@@ -23,6 +24,7 @@ from . import syntax
 
 _INSTALLED = (frames.TORCH, frames.PACKAGE, *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib")))
 _SEARCHED_OBJECTS = 200_000  # A model has some tens for each layer. A program with more has its data set in lists.
+_NEAR = 6  # Objects this many references away from a variable, about three attributes, are always searched.
 
 
 class Step:
@@ -101,11 +103,11 @@ def references(
 
     The innermost frame's variable `through` is searched in any case.
     """
-    seen = {id(step.frame.f_globals) for step in steps}  # These are roots, so no other way to them counts.
+    seen = {id(step.frame.f_globals): None for step in steps}  # These are roots, so no other way to them counts.
     for step, name, value in _roots(steps):
-        pending = [value]
+        pending, before = collections.deque([(value, 0)]), len(seen)
         while pending:
-            each = pending.pop()
+            each, distance = pending.popleft()
             if issubclass(type(each), Tensor):
                 if is_wanted(each) and (each is not value or _is_needed(name, step, steps, spent)):
                     yield Reference(each, name, step, each is value)
@@ -113,10 +115,14 @@ def references(
                 is_temporary = each is value and type(each) in (tuple, list, dict)
                 if is_temporary and (step, name) != (steps[0], through) and not _is_needed(name, step, steps, spent):
                     break
-                seen.add(id(each))
-                pending += _contents(each, seen)
-                if len(seen) > _SEARCHED_OBJECTS:
-                    raise TooManyObjects
+                seen[id(each)] = None
+                pending += [(part, distance + 1) for part in _contents(each, seen)]
+                if len(seen) - before > _SEARCHED_OBJECTS:
+                    if distance <= _NEAR:
+                        raise TooManyObjects
+                    while len(seen) > before:  # Another variable may be nearer to what has been left half searched.
+                        seen.popitem()
+                    break
 
 
 def _roots(steps: Sequence[Step]) -> Iterator[tuple[Step, str, Any]]:
@@ -138,7 +144,7 @@ def _is_needed(name: str, step: Step, steps: Sequence[Step], spent: Collection[a
     return syntax.is_read_after(name, step.node, spent)
 
 
-def _contents(value: Any, seen: set[int]) -> list[Any]:
+def _contents(value: Any, seen: Collection[int]) -> list[Any]:
     kind = type(value)
     if kind is FunctionType:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
