@@ -4,7 +4,7 @@
 
 #include "../launch/families.h"
 #include "../launch/names.h"
-#include "derivatives.h"
+#include "gate.h"
 
 namespace safe_ops::autograd {
 namespace {
@@ -36,8 +36,8 @@ std::string ActivationBackward::name_with(bool add) const {
   return c10::str(chain_.norm ? chain_.norm->prefix() : "Safe", add ? "Add" : "", names_of(act_.kind).node, "Backward");
 }
 
-bool ActivationBackward::run_chain(const Tensor& dy, bool native, Tensor* gated) {
-  if (!native || !chain_.norm || torch::autograd::get_current_node().get() != this) return false;
+bool ActivationBackward::run_chain(const Tensor& dy, Tensor* gated) {
+  if (!chain_.norm || !is_native(dy) || torch::autograd::get_current_node().get() != this) return false;
   if (!post_hooks().empty() || torch::autograd::AnomalyMode::is_enabled() || stream() != chain_.norm->stream()) {
     return false;
   }
@@ -46,36 +46,21 @@ bool ActivationBackward::run_chain(const Tensor& dy, bool native, Tensor* gated)
   // Processes may differ in their hooks, so a collective must not overtake another node's.
   const uint64_t steps = sequence_nr() - chain_.norm->sequence_nr();
   if (chain_.norm->exchanges() && steps > (chain_.through_add ? 2 : 1)) return false;
-  return chain_.norm->run_ahead(dy, act_, kept_.get(), gated);
+  return chain_.norm->run_ahead(dy, act_, mask_from(kept_.get(), layout_, act_), gated);
 }
 
-Tensor ActivationBackward::gate(const Tensor& dy, bool native) {
+Tensor ActivationBackward::gate(const Tensor& dy) {
   if (act_.kind == Act::None) return dy;
-  native = native && is_checked(dy, act_.kind);
-  Tensor mask, input;
-  if (!has_mask(act_.kind)) {
-    input = chain_.input ? chain_.input->output() : kept_.get();
-  } else if (native && kept_.droppable()) {
-    input = kept_.droppable()->output();  // which has the input's sign
-  }
-  if (has_mask(act_.kind) && !input.defined()) {
-    mask = chain_.input ? chain_.input->mask(act_) : kept_.get().contiguous();
-  }
-  if (!native) return differentiable_gate(*this, act_, layout_, mask, with_history(input, 0), dy);
-
-  const Tensor x = layout_.conform(input), gradient = layout_.conform(dy), dx = layout_.empty();
-  Backward call{layout_.dtype(), layout_.flat()};
-  call.dy = address(gradient);
-  call.stage = {address(x), nullptr, act_};
-  call.mask = static_cast<const uint8_t*>(address(mask));
-  call.dx = dx.mutable_data_ptr();
-  Launch(layout_.device()).backward(call);
-  return dx;
+  if (has_mask(act_.kind))
+    return autograd::gate(*this, act_, layout_, chain_.input ? chain_.input->mask(act_) : kept_.get(), dy);
+  const Tensor input = chain_.input ? chain_.input->output() : kept_.get();
+  return autograd::gate(*this, act_, layout_, at::GradMode::is_enabled() ? with_history(input, 0) : input, dy);
 }
 
-variable_list ActivationBackward::backward(const Tensor& dy, bool native) {
+variable_list ActivationBackward::backward(const variable_list& gradients) {
+  const Tensor& dy = gradients[0];
   Tensor gated;
-  if (!run_chain(dy, native, chain_.through_add ? &gated : nullptr)) return {gate(dy, native)};
+  if (!run_chain(dy, chain_.through_add ? &gated : nullptr)) return {gate(dy)};
   return {chain_.through_add ? gated : chain_.norm->token()};
 }
 
@@ -85,9 +70,10 @@ bool ActivationBackward::release() {
   return act_.kind != Act::None;
 }
 
-variable_list AddBackward::backward(const Tensor& dy, bool native) {
+variable_list AddBackward::backward(const variable_list& gradients) {
+  const Tensor& dy = gradients[0];
   Tensor g;
-  if (act_.kind == Act::None || !run_chain(dy, native, &g)) g = gate(dy, native);
+  if (act_.kind == Act::None || !run_chain(dy, &g)) g = gate(dy);
   const Tensor token = chain_.norm ? chain_.norm->token() : Tensor();
   return {!wanted(0) ? Tensor() : token.defined() ? token : g, !wanted(1) ? Tensor() : alpha_ == 1 ? g : g.mul(alpha_)};
 }

@@ -33,23 +33,23 @@ class ActivationBackward : public Function {
 
   std::string name() const override { return name_with(chain_.through_add); }
 
-  // For an activation that can_keep_output, once the output has its tag.
+  // For an activation that can_keep_output, once the output has its recipe.
   void keep_output(const Tensor& output) {
     kept_ = Kept::shared(output);
     act_ = reading_output(act_);
   }
 
  protected:
-  variable_list backward(const Tensor& dy, bool native) override;
+  variable_list backward(const variable_list& gradients) override;
   bool release() override;
 
   std::string name_with(bool add) const;
 
   // dy * act'(...).
-  Tensor gate(const Tensor& dy, bool native);
+  Tensor gate(const Tensor& dy);
 
   // Runs the norm's backward pass now, if nothing can tell. `gated` receives the gated gradient, if it is given.
-  bool run_chain(const Tensor& dy, bool native, Tensor* gated);
+  bool run_chain(const Tensor& dy, Tensor* gated);
 
   Activation act_;
   Chain chain_;
@@ -70,7 +70,7 @@ class AddBackward final : public ActivationBackward {
 
  private:
   friend struct Chain;
-  variable_list backward(const Tensor& dy, bool native) override;
+  variable_list backward(const variable_list& gradients) override;
 
   double alpha_;
 };

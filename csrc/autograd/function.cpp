@@ -1,6 +1,6 @@
 #include "function.h"
 
-#include "../recompute/offers.h"
+#include "../recompute/ledger.h"
 
 namespace safe_ops::autograd {
 
@@ -18,16 +18,16 @@ void Function::claim(const Tensor& tensor) {
 variable_list Function::apply(variable_list&& gradients) {
   const std::lock_guard<std::mutex> lock(mutex_);
   TORCH_CHECK(!released_, torch::autograd::ERR_BACKWARD_TWICE);
-  recompute::enter_backward();
+  recompute::Ledger::before_node();
+  if (scope_) saved::host.reopen(*scope_);
   for (const auto& claim : claims_) claim->check();
-  const Tensor& dy = gradients[0];
-  if (!dy.defined()) return variable_list(num_outputs());
-  return backward(dy, !at::GradMode::is_enabled() && has_kernel(dy));
+  const bool has_any = std::any_of(gradients.begin(), gradients.end(), [](const Tensor& dy) { return dy.defined(); });
+  return has_any ? backward(gradients) : variable_list(num_outputs());
 }
 
-Tensor Function::with_history(const Tensor& tensor, size_t edge) const {
-  if (!tensor.defined() || !next_edge(edge).is_valid()) return tensor;
-  Tensor variable = torch::autograd::make_variable(tensor, next_edge(edge));
+Tensor with_history(const Tensor& tensor, const torch::autograd::Edge& edge) {
+  if (!tensor.defined() || !edge.is_valid()) return tensor;
+  Tensor variable = torch::autograd::make_variable(tensor, edge);
   torch::autograd::impl::set_version_counter(variable, torch::autograd::impl::version_counter(tensor));
   return variable;
 }

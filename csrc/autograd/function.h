@@ -1,4 +1,4 @@
-// What our autograd Functions share. Each has one output, and its edge 0 leads to the tensor it may overwrite.
+// What our autograd Functions share. If one may overwrite a tensor, its edge 0 leads to that.
 #pragma once
 
 #include "../launch/launch.h"
@@ -17,14 +17,23 @@ bool records(const Tensors&... tensors) {
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
+// A kept tensor, with the history that it had in the forward pass.
+Tensor with_history(const Tensor& tensor, const torch::autograd::Edge& edge);
+
+// Whether our kernels may compute from this gradient, with no more to be done.
+inline bool is_native(const Tensor& dy) {
+  return !at::GradMode::is_enabled() && has_kernel(dy);
+}
+
 class Function : public torch::autograd::Node {
  public:
   using Node::Node;
 
   void release_variables() final;
 
-  // A kept tensor, with the history it had in the forward pass.
-  Tensor with_history(const Tensor& tensor, size_t edge) const;
+  Tensor with_history(const Tensor& tensor, size_t edge) const {
+    return autograd::with_history(tensor, next_edge(edge));
+  }
 
   // Call for each tensor that stock's node would have saved.
   void claim(const Tensor& tensor);
@@ -34,9 +43,8 @@ class Function : public torch::autograd::Node {
  protected:
   variable_list apply(variable_list&& gradients) final;
 
-  // With `native` unset the result must come from PyTorch's operators: it is to be differentiated again, or
-  // dy is something that our kernels cannot read.
-  virtual variable_list backward(const Tensor& dy, bool native) = 0;
+  // At least one of the gradients is defined.
+  virtual variable_list backward(const variable_list& gradients) = 0;
 
   // Frees what was kept, and says whether backward needs any of it.
   virtual bool release() = 0;
@@ -46,6 +54,7 @@ class Function : public torch::autograd::Node {
   bool released_ = false;
 
  private:
+  const saved::Scope* scope_ = saved::recomputing() ? saved::current_scope() : nullptr;
   c10::SmallVector<std::shared_ptr<saved::Claim>, 2> claims_;
 };
 

@@ -4,7 +4,9 @@
 
 #include "../launch/families.h"
 #include "../launch/names.h"
-#include "derivatives.h"
+#include "../recompute/ledger.h"
+#include "../recompute/stages.h"
+#include "gate.h"
 
 namespace safe_ops::autograd {
 
@@ -23,10 +25,21 @@ Tensor normalize_again(const Normalization& source, const Tensor& input, const T
   return y;
 }
 
+// A pass that is to be differentiated saves it, and so it gets its recipe.
+Tensor output_again(const Normalization& source, const Tensor& input, const Tensor& constants) {
+  Tensor y = normalize_again(source, input, constants, {}, {});
+  if (at::GradMode::is_enabled() && saved::recomputing()) {
+    auto x = recompute::Ingredient::of(input, /*borrowed=*/1);
+    recompute::Ledger::offer(
+        y, recompute::Stages::normalizing(source.layout, source.shape, std::move(x), constants).finish());
+  }
+  return y;
+}
+
 }  // namespace
 
 Tensor Normalization::output() const {
-  return normalize_again(*this, input.peek(), constants.get(), {}, {});
+  return output_again(*this, input.peek(), constants.get());
 }
 
 Tensor Normalization::mask(const Activation& act) const {
@@ -44,7 +57,7 @@ bool NormBackward::can_be_chained_to(const Tensor& output) const {
 }
 
 std::shared_ptr<const Normalization> NormBackward::source_of(const Tensor& output) const {
-  return state_.has_input && tag && recompute::Tag::on(output) == tag ? state_.source : nullptr;
+  return state_.has_input && cell && recompute::Cell::on(output) == cell ? state_.source : nullptr;
 }
 
 bool NormBackward::run_ahead(const Tensor& dy, const Activation& act, const Tensor& mask, Tensor* gated) {
@@ -66,22 +79,26 @@ Tensor NormBackward::token() {
   return found == ahead_.end() ? Tensor() : found->second.token;
 }
 
-variable_list NormBackward::backward(const Tensor& dy, bool native) {
+variable_list NormBackward::backward(const variable_list& gradients) {
+  const Tensor& dy = gradients[0];
   if (auto ahead = ahead_.extract(torch::autograd::get_current_graph_task_id())) {
     TORCH_CHECK(
         dy.is_same(ahead.mapped().token) && tensor_pre_hooks().empty() && pre_hooks().empty() && post_hooks().empty(),
         "safe_ops: a hook was put on a norm's output after backward had begun to pass it. Register it earlier.");
     return std::move(ahead.mapped().gradients);
   }
-  native = native && is_checked(dy, state_.shape, state_.act.kind);
+  const bool records = at::GradMode::is_enabled();
+  const bool has_kernels = has_kernel(dy) && is_checked(dy, state_.shape, records ? Act::None : state_.act.kind);
   const Unpacked kept = unpack();
-  return shaped(native ? with_kernels(kept, dy, wanted(kResidual)) : with_operators(kept, dy));
+  if (has_kernels && !records) return shaped(with_kernels(kept, dy, wanted(kResidual)));
+  TORCH_CHECK(!state_.exchange, "safe_ops: SyncBatchNorm's backward pass cannot be differentiated, batched or traced.");
+  return has_kernels ? differentiable(kept, dy) : shaped(with_operators(kept, dy));
 }
 
 NormBackward::Unpacked NormBackward::unpack() const {
   const auto dense = [](const Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; };
-  return {state_.source->input.get(), dense(state_.source->constants.get()), dense(state_.mask.get()),
-          state_.residual.get(), state_.act};
+  return {state_.source->input.get(), dense(state_.source->constants.get()),
+          mask_from(state_.mask.get(), state_.layout, state_.act), state_.residual.get(), state_.act};
 }
 
 // The engine casts the parameters' gradients to their dtype.
@@ -136,66 +153,65 @@ variable_list NormBackward::with_kernels(const Unpacked& kept, const Tensor& dy,
   return out;
 }
 
-variable_list NormBackward::with_operators(const Unpacked& kept, const Tensor& dy) {
-  TORCH_CHECK(!state_.exchange, "safe_ops: SyncBatchNorm's backward pass cannot be differentiated, batched or traced.");
-  const auto real = kept.constants.scalar_type();
-  const int64_t rank = dy.dim();
-  c10::DimVector per_channel(rank, 1), others;
-  per_channel[1] = state_.layout.sizes()[1];
-  for (int64_t d = 0; d < rank; ++d) {
-    if (d != 1) others.push_back(d);
-  }
-  // With groups, the weights and the biases are the first two rows.
-  const Shape& shape = state_.shape;
-  const auto constant = [&](int row) { return kept.constants.narrow(0, row * shape.channels, shape.channels); };
-  const auto parameter = [&](int row, Edges edge, c10::IntArrayRef sizes) {
-    return (next_edge(edge).is_valid() ? with_history(constant(row).view(sizes), edge) : constant(row))
-        .view(per_channel);
-  };
-  // Over the elements that share their statistics.
-  const auto average = [&](const Tensor& tensor) {
-    if (!shape.group) return tensor.mean(others, true);
-    c10::DimVector per_plane = per_channel;
-    per_plane[0] = shape.samples;
-    const Tensor by_group = tensor.reshape({shape.groups(), shape.group * shape.per_channel()}).mean(1, true);
-    return by_group.expand({shape.groups(), shape.group}).reshape(per_plane);
-  };
+NormForm NormBackward::form() const {
+  return {state_.layout,     state_.shape,      state_.training,        state_.eps,          state_.weight_sizes,
+          state_.bias_sizes, next_edge(kInput), next_edge(kWeightEdge), next_edge(kBiasEdge)};
+}
 
-  const Tensor weight = parameter(shape.group ? 0 : kWeight, kWeightEdge, state_.weight_sizes);
-  Tensor invstd = state_.training ? Tensor() : constant(kInvStd).view(per_channel), normalized;
-  if (state_.has_input) {
-    const Tensor x = with_history(kept.input, kInput).to(real);
-    const Tensor centred = x.sub(state_.training ? average(x) : constant(kMean).view(per_channel));
-    if (state_.training) invstd = average(centred.square()).add(state_.eps).rsqrt();
-    normalized = centred.mul(invstd);
-  }
+Tensor NormBackward::mask_of(const Unpacked& kept) const {
+  if (kept.mask.defined()) return kept.mask;
+  Tensor mask = state_.layout.empty_mask();
+  normalize_again(*state_.source, kept.input, kept.constants, state_.act, mask);
+  return mask;
+}
 
-  Tensor mask = kept.mask, activation_input;
+// The activation goes first, by itself, so that each of the two keeps what stock's node for it would.
+variable_list NormBackward::differentiable(const Unpacked& kept, const Tensor& dy) {
+  Tensor evidence;
   if (has_mask(state_.act.kind)) {
-    if (!mask.defined()) {
-      mask = state_.layout.empty_mask();
-      normalize_again(*state_.source, kept.input, kept.constants, state_.act, mask);
-    }
+    evidence = mask_of(kept);
   } else if (state_.act.kind != Act::None) {
-    activation_input = normalized.mul(weight).add(parameter(shape.group ? 1 : kShift, kBiasEdge, state_.bias_sizes));
-    if (state_.has_residual) activation_input = activation_input.add(with_history(kept.residual, kResidual));
+    State bare{state_.name, state_.layout, state_.shape, {}, state_.training, state_.eps, false, /*has_input=*/true};
+    bare.weight_sizes = state_.weight_sizes;
+    bare.bias_sizes = state_.bias_sizes;
+    const auto source = bare.source = std::make_shared<const Normalization>(
+        Normalization{state_.layout, state_.shape, Kept::shared(kept.input), Kept::owned(kept.constants)});
+    evidence = output_again(*source, kept.input, kept.constants);
+    edge_list edges(next_edges().begin(), next_edges().begin() + kResidual);
+    connect(compat::make_node<NormBackward>(std::move(edges), std::move(bare)), evidence, /*overwritten=*/false);
+    if (state_.has_residual) evidence = evidence.add(with_history(kept.residual, kResidual));
   }
-  const Tensor g = differentiable_gate(*this, state_.act, state_.layout, mask, activation_input, dy.to(real));
-
-  variable_list out(4);
-  if (wanted(kInput)) {
-    Tensor through = g.mul(weight);
-    if (state_.training) through = through.sub(average(through)).sub(normalized.mul(average(through.mul(normalized))));
-    out[kInput] = through.mul(invstd);
+  const Tensor g = gate(*this, state_.act, state_.layout, evidence, dy);
+  variable_list out;
+  {
+    const at::NoGradGuard unrecorded;
+    out = with_kernels({kept.input, kept.constants}, g, /*wants_gated=*/false);
+    // The node's outputs must have the parameters' shapes.
+    out = shaped(std::move(out));
+    for (const auto edge : {kWeightEdge, kBiasEdge})
+      out[edge] = out[edge].defined() ? saved::alias_of(out[edge]) : Tensor();
   }
-  if (wanted(kWeightEdge)) out[kWeightEdge] = g.mul(normalized).sum(others);
-  if (wanted(kBiasEdge)) out[kBiasEdge] = g.sum(others);
+  record_second_derivatives(form(), g, kept.input, kept.constants, c10::ArrayRef(out).slice(0, kResidual));
   if (wanted(kResidual)) out[kResidual] = g;
   return out;
 }
 
+variable_list NormBackward::with_operators(const Unpacked& kept, const Tensor& dy) {
+  const NormForm own_form = form();
+  const NormDerivatives norm(own_form, kept.input, kept.constants);
+  Tensor evidence;
+  if (has_mask(state_.act.kind)) {
+    evidence = mask_of(kept);
+  } else if (state_.act.kind != Act::None) {
+    evidence = state_.has_residual ? norm.output().add(with_history(kept.residual, kResidual)) : norm.output();
+  }
+  const Tensor g = gate(*this, state_.act, state_.layout, evidence, dy.to(norm.real()));
+  return {wanted(kInput) ? norm.dx(g) : Tensor(), wanted(kWeightEdge) ? norm.dweight(g) : Tensor(),
+          wanted(kBiasEdge) ? norm.dbias(g) : Tensor(), wanted(kResidual) ? g : Tensor()};
+}
+
 bool NormBackward::release() {
-  tag.reset();
+  cell.reset();
   state_.source.reset();
   state_.mask = {};
   state_.residual = {};

@@ -4,8 +4,7 @@
 #include <functional>
 #include <unordered_map>
 
-#include "../recompute/tag.h"
-#include "function.h"
+#include "norm_derivatives.h"
 
 namespace safe_ops::autograd {
 
@@ -67,7 +66,7 @@ class NormBackward final : public Function {
   // After run_ahead(), a tensor to send this node in place of its gradient, which takes no extra memory.
   Tensor token();
 
-  std::shared_ptr<recompute::Tag> tag;  // of the output, if there is no activation
+  std::shared_ptr<recompute::Cell> cell;  // of the output, if there is no activation
 
  private:
   struct Unpacked {
@@ -80,10 +79,13 @@ class NormBackward final : public Function {
     variable_list gradients;
   };
 
-  variable_list backward(const Tensor& dy, bool native) override;
+  variable_list backward(const variable_list& gradients) override;
   Unpacked unpack() const;
   variable_list with_kernels(const Unpacked& kept, const Tensor& dy, bool wants_gated) const;
+  variable_list differentiable(const Unpacked& kept, const Tensor& dy);
   variable_list with_operators(const Unpacked& kept, const Tensor& dy);
+  Tensor mask_of(const Unpacked& kept) const;
+  NormForm form() const;
   variable_list shaped(variable_list gradients) const;
   bool release() override;
 

@@ -11,6 +11,15 @@
 #include "journal.h"
 
 namespace safe_ops::autograd {
+
+// The saved tensors of the running backward pass, by storage, each as a node and an index.
+struct Savers {
+  int backward;
+  using Index = std::multimap<std::pair<const c10::StorageImpl*, uint64_t>, std::pair<torch::autograd::Node*, size_t>>;
+  Index stale;    // those that fail their version check, by the version that they expect
+  Index current;  // the others, by their node's sequence number
+};
+
 namespace {
 
 using at::Tensor;
@@ -26,19 +35,11 @@ bool may_be_saved(const Tensor& target, int64_t borrowed) {
          saved::owners_of(saved::storage_of(target)) > 1 + views;
 }
 
-// The saved tensors of the running backward pass, by storage, each as a node and an index.
-struct Savers {
-  using Index = std::multimap<std::pair<const c10::StorageImpl*, uint64_t>, std::pair<Node*, size_t>>;
-  Index stale;    // those that fail their version check, by the version that they expect
-  Index current;  // the others, by their node's sequence number
-};
-
 // Listing them takes Python and a walk over the graph, so it is done once a pass.
 const Savers& savers() {
-  thread_local int task = -1;
-  thread_local Savers found;
-  if (task != torch::autograd::get_current_graph_task_id()) {
-    found = {};
+  auto& latest = saved::this_thread().savers;
+  if (!latest || latest->backward != torch::autograd::get_current_graph_task_id()) {
+    Savers found{torch::autograd::get_current_graph_task_id()};
     for (Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {
       const auto variables = saved::host.saved_variables_of(*node);
       for (size_t i = 0; i < variables.size(); ++i) {
@@ -50,9 +51,9 @@ const Savers& savers() {
             .insert({{saved::storage_of(data), is_stale ? expected : node->sequence_nr()}, {node, i}});
       }
     }
-    task = torch::autograd::get_current_graph_task_id();
+    latest = std::make_shared<Savers>(std::move(found));
   }
-  return found;
+  return *latest;
 }
 
 std::vector<SavedVariable*> saved_between(const Savers::Index& index, const c10::StorageImpl* storage, uint64_t begin,

@@ -8,7 +8,7 @@ namespace safe_ops::intercept {
 // What any watch needs: shapes.cpp and readers.cpp.
 void observe_shape_changes();
 
-// That, and what patch(), convert and holders need: routing.cpp, views.cpp and writes.cpp.
+// That, and what patch(), convert and holders need: routing.cpp, unread.cpp, views.cpp and writes.cpp.
 void observe_writes();
 
 // What recomputation needs: cheap_ops.cpp. Convolutions and matrix products are observed only once `products` is set.

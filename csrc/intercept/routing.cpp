@@ -28,7 +28,8 @@ using namespace ops;
 Write write_to(const Tensor& self) {
   if (!saved::scope_has(&saved::Scope::converted) || !is_ordinary(self)) return Write::InPlace;
   const auto& history = saved::root_of(self).grad_fn();
-  return history && history->sequence_nr() < saved::scope_began_at ? Write::SparingRouted : Write::InPlace;
+  return history && history->sequence_nr() < saved::this_thread().scope_began_at ? Write::SparingRouted
+                                                                                 : Write::InPlace;
 }
 
 template <Act kind, class... Arguments>

@@ -56,6 +56,7 @@ void observe_writes() {
     observe_shape_changes();
     route_stock_ops();
     observe_views();
+    observe_unread();
     std::vector<c10::OperatorHandle> found;
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
       const auto op = c10::Dispatcher::singleton().findSchema(name);

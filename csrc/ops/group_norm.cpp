@@ -14,7 +14,7 @@ namespace safe_ops::ops {
 namespace {
 
 // Each plane has constants of its own, which for tiny planes take more memory than the elements do.
-constexpr int64_t kTinyPlane = 16, kManyTinyPlanes = 1 << 13;
+constexpr int64_t kTinyPlane = 16, kManyTinyPlanes = 1 << 9;
 
 bool has_group_kernel(const Tensor& input, const NormArguments& args) {
   if (!has_kernel(input) || input.dim() < 2 || input.numel() == 0 || !(args.eps >= 0)) return false;

@@ -131,8 +131,8 @@ Normalized normalize(const char* name, const Tensor& input, const Layout& layout
 
   Stages stages;
   if (has_recipe) {
-    if (!ingredient) ingredient = output.input_as_ingredient(source->input);
-    stages = Stages::normalizing(layout, shape, std::move(*ingredient), source->constants.stored());
+    if (!ingredient) ingredient = output.input_as_ingredient();
+    stages = Stages::normalizing(layout, shape, std::move(*ingredient), constants);
     if (has_residual) stages = std::move(stages).plus(stages_of(layout, args.residual));
     stages = std::move(stages).then(args.act);
   }
@@ -141,8 +141,8 @@ Normalized normalize(const char* name, const Tensor& input, const Layout& layout
   // A converted model's fused pair of layers must leave the two nodes that stock would.
   const bool as_two_nodes = activated && !has_residual && !output.in_place() && input.numel() > 0 &&
                             saved::scope_has(&saved::Scope::converted) && !saved::under_other_hooks();
-  Kept kept_mask = Kept::mask(mask, layout, args.act);
-  const auto droppable = kept_mask.droppable();
+  Kept kept_mask = Kept::owned(mask);
+  const auto droppable = autograd::mask_that_may_go(kept_mask, layout, args.act);
   if (as_two_nodes) {
     state.act = {};
   } else {
@@ -151,9 +151,9 @@ Normalized normalize(const char* name, const Tensor& input, const Layout& layout
   const auto norm = compat::make_node<NormBackward>(std::move(edges), std::move(state));
   if (!output.in_place()) norm->claim(input);
   if (!as_two_nodes) {
-    const auto tag = output.record(norm, result, std::move(stages), droppable);
-    // There is a tag even without a recipe: it tells an activation that follows that the values are unchanged.
-    if (!activated) norm->tag = tag ? tag : recompute::Tag::attach(result, nullptr);
+    const auto cell = output.record(norm, result, std::move(stages), droppable);
+    // There is a cell even without a recipe: it tells an activation that follows that the values are unchanged.
+    if (!activated) norm->cell = cell ? cell : recompute::Cell::written(result, nullptr);
     if (stock_saves_output(args.act.kind, /*in_place=*/true)) norm->claim(result);
     return {result, constants};
   }

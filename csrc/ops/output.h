@@ -6,10 +6,10 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
-#include "../autograd/function.h"
+#include "../autograd/gate.h"
 #include "../autograd/overwrite.h"
 #include "../autograd/sparing.h"
-#include "../recompute/offers.h"
+#include "../recompute/ledger.h"
 #include "../recompute/stages.h"
 #include "ops.h"
 
@@ -48,15 +48,15 @@ class Output {
     return input_;
   }
 
-  // Returns the result's tag. It has one if there is a recipe, or a mask that the result can stand in for.
+  // Returns the result's cell. It has one if there is a recipe, or a mask that the result can stand in for.
   template <class NodePointer>
-  std::shared_ptr<recompute::Tag> record(const NodePointer& node, const Tensor& result, recompute::Stages stages,
-                                         const std::shared_ptr<recompute::Mask>& mask) {
-    auto tag = stages || mask ? recompute::offer(result, std::move(stages).finish()) : nullptr;
-    if (tag) tag->mask = mask;
+  std::shared_ptr<recompute::Cell> record(const NodePointer& node, const Tensor& result, recompute::Stages stages,
+                                          const std::shared_ptr<recompute::Ref>& mask) {
+    auto cell = stages || mask ? recompute::Ledger::offer(result, std::move(stages).finish()) : nullptr;
+    if (const recompute::LedgerLock lock; cell) cell->mask = mask;
     autograd::connect(node, result, in_place_);
     recorded();
-    return tag;
+    return cell;
   }
 
   // Call this alone if it is a stock op that has recorded the write.
@@ -66,9 +66,8 @@ class Output {
   }
 
   // Call it before the kernel, if that overwrites the input.
-  recompute::Ingredient input_as_ingredient(const autograd::Kept& kept = {}) const {
-    return in_place_ ? recompute::Ingredient::overwritten(input_)
-                     : recompute::Ingredient::of(input_, /*borrowed=*/0, kept.stored());
+  recompute::Ingredient input_as_ingredient() const {
+    return in_place_ ? recompute::Ingredient::overwritten(input_) : recompute::Ingredient::of(input_, /*borrowed=*/0);
   }
 
  private:

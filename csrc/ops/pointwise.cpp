@@ -32,7 +32,7 @@ Tensor run(const Output& output, const Layout& layout, const Tensor& input, cons
 
 // Extending a recipe costs little, so that is done at any size.
 bool is_worth_a_recipe(const Tensor& input) {
-  return int64_t(input.nbytes()) >= recompute::smallest_tagged || recompute::Tag::on(input);
+  return int64_t(input.nbytes()) >= recompute::smallest_tagged || recompute::Stages::are_on(input);
 }
 
 // Broadcasting, type promotion and the checks that go with them are stock's.
@@ -66,10 +66,10 @@ Tensor activate(const Tensor& input, const Activation& act, Write write) {
   Kept kept = masks || chain.input || keeps_output ? Kept() : Kept::shared(input);
   Stages stages;
   if (saved::recomputing() && (!masks || is_worth_a_recipe(input)))
-    stages = Stages::reading(layout, input, output.input_as_ingredient(kept));
+    stages = Stages::reading(layout, input, output.input_as_ingredient());
   const Tensor result = run(output, layout, input, {}, 1, act, mask);
-  if (masks) kept = Kept::mask(mask, layout, act);
-  const auto droppable = kept.droppable();
+  if (masks) kept = Kept::owned(mask);
+  const auto droppable = masks ? autograd::mask_that_may_go(kept, layout, act) : nullptr;
   const auto node =
       compat::make_node<autograd::ActivationBackward>(std::move(edges), act, layout, std::move(kept), std::move(chain));
   output.record(node, result, std::move(stages).then(act), droppable);
@@ -107,8 +107,8 @@ Tensor add(const Tensor& input, const Tensor& other, const c10::Scalar& alpha, c
   auto edges = torch::autograd::collect_next_edges(input, other);
   const Tensor mask = has_mask(act.kind) ? layout.empty_mask() : Tensor();
   const Tensor result = run(output, layout, input, other, scale, act, mask);
-  Kept kept = Kept::mask(mask, layout, act);
-  const auto droppable = kept.droppable();
+  Kept kept = Kept::owned(mask);
+  const auto droppable = autograd::mask_that_may_go(kept, layout, act);
   const auto node =
       compat::make_node<autograd::AddBackward>(std::move(edges), act, layout, std::move(kept), scale, std::move(chain));
   output.record(node, result, std::move(stages), droppable);

@@ -1,12 +1,13 @@
 // The guard's saved-tensor hooks, and the other places where what backward keeps meets Python.
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../intercept/intercept.h"
 #include "../launch/devices.h"
-#include "../recompute/offers.h"
-#include "../recompute/slot.h"
+#include "../recompute/ledger.h"
+#include "../recompute/ref.h"
 #include "../saved/claim.h"
 #include "../saved/loan.h"
 #include "../saved/scope.h"
@@ -22,18 +23,15 @@ using torch::autograd::SavedVariable;
 struct Guard {
   saved::Scope scope;
   py::object settings;
-  py::object on_parameter;  // called with the place of the write when an overwritten parameter is unpacked
+  py::object on_parameter;  // called with the place of a write to a parameter, and whether backward has read the copy
   py::object delegate;      // in place of those two, the unpack hook to call
 };
 
 struct Packed {
-  std::shared_ptr<recompute::Slot> slot;
+  std::shared_ptr<recompute::Ref> ref;
   std::shared_ptr<saved::Claim> claim;
   saved::WeakTensor original;
 };
-
-// While a custom Function's saved tensors are being unpacked, the tensors that were packed.
-thread_local std::vector<saved::WeakTensor>* unpacked_originals = nullptr;
 
 template <class T>
 T& contents(PyObject* capsule) {
@@ -53,7 +51,8 @@ bool is_parameter(const Tensor& tensor) {
 
 // A custom Function is owed the very object that it saved, if that is still there and has not been written.
 Tensor original_for_function(const Packed& packed) {
-  const Tensor original(unpacked_originals ? packed.original.lock() : decltype(packed.original.lock())());
+  if (!saved::this_thread().unpacked) return {};
+  const Tensor original(packed.original.lock());
   const bool is_unchanged = original.defined() && packed.claim && packed.claim->is_untouched(original);
   return is_unchanged ? saved::alias_of(original) : Tensor();
 }
@@ -64,15 +63,39 @@ bool is_distributed() {
   return distributed.attr("is_available")().cast<bool>() && distributed.attr("is_initialized")().cast<bool>();
 }
 
+void without_gil(c10::function_ref<void()> wait) {
+  std::optional<py::gil_scoped_release> unlocked;
+  if (Py_IsInitialized() && PyGILState_Check()) unlocked.emplace();
+  wait();
+}
+
+// The engine puts back the stack of hooks after each node. A user's code is left alone, since it may use torch.func,
+// which refuses to run under hooks.
+void reopen(const saved::Scope& scope) {
+  const auto& hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  if (!at::GradMode::is_enabled() || !hooks.stack.empty() || hooks.disabled_error_message) return;
+  const auto node = torch::autograd::get_current_node();
+  const auto* wrapper = dynamic_cast<torch::autograd::CopySlices*>(node.get());
+  if (!node || !node->post_hooks().empty() || compat::is_custom_function(wrapper ? *wrapper->fn : *node)) return;
+  const py::gil_scoped_acquire locked;
+  at::SavedTensorDefaultHooks::push_hooks({Py_NewRef(scope.pack), getPyInterpreter()},
+                                          {Py_NewRef(scope.unpack), getPyInterpreter()});
+}
+
 // These two run for every saved tensor, so they use the C API directly.
 PyObject* pack(PyObject* self, PyObject* object) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor");
   const Tensor& tensor = THPVariable_Unpack(object);
-  const bool has_ended = saved::outdated_flag()->load(std::memory_order_relaxed) && !saved::current_scope();
+  const Guard& guard = contents<Guard>(self);
+  saved::ThreadState& thread = saved::this_thread();
+  if (const auto place = saved::take_unread_copies()) guard.on_parameter(*place, false);
+  const bool has_ended = thread.is_outdated->load(std::memory_order_relaxed) && !saved::current_scope();
   Packed packed{{}, saved::Claim::on(tensor), saved::WeakTensor(tensor.getIntrusivePtr())};
-  packed.slot = recompute::Slot::keep(tensor, contents<Guard>(self).scope.recompute && !has_ended, /*exact=*/false);
-  if (has_ended) packed.slot->watch()->retire();
+  packed.ref = thread.unread == tensor.unsafeGetTensorImpl()
+                   ? recompute::Ref::to_shape(tensor)
+                   : recompute::Ref::save(tensor, guard.scope.recompute && !has_ended, /*exact=*/false);
+  if (has_ended) packed.ref->retire();
   return enclose(std::move(packed));
   END_HANDLE_TH_ERRORS
 }
@@ -82,20 +105,21 @@ PyObject* unpack(PyObject* self, PyObject* object) {
   TORCH_CHECK_TYPE(PyCapsule_IsValid(object, nullptr), "expected what the pack hook returned");
   const Packed& packed = contents<Packed>(object);
   if (packed.claim) packed.claim->check();
-  if (unpacked_originals) unpacked_originals->push_back(packed.original);
-  recompute::enter_backward();
-  recompute::Slot& slot = *packed.slot;
-  slot.settle();
+  if (auto* unpacked = saved::this_thread().unpacked) unpacked->push_back(packed.original);
+  const Guard& guard = contents<Guard>(self);
+  recompute::Ledger::before_node();
+  if (guard.scope.recompute) reopen(guard.scope);
+  recompute::Ref& ref = *packed.ref;
   Tensor values;
-  if (slot.watch()) {
-    values = slot.watch()->follow();
-    if (!torch::autograd::get_current_graph_task_keep_graph()) slot.watch()->retire();
+  if (ref.has_original()) {
+    values = ref.get();
   } else if (values = original_for_function(packed); !values.defined()) {
     const py::gil_scoped_release unlocked;
-    values = slot.get();
+    values = ref.get();
   }
-  if (const saved::Watch* parameter = slot.parameter(); parameter && parameter->overwritten()) {
-    contents<Guard>(self).on_parameter(parameter->place_of_write());
+  if (!torch::autograd::get_current_graph_task_keep_graph()) ref.retire();
+  if (const auto parameter = ref.parameter(); parameter && parameter->overwritten()) {
+    guard.on_parameter(parameter->place_of_write(), true);
   }
   return THPVariable_Wrap(std::move(values));
   END_HANDLE_TH_ERRORS
@@ -125,7 +149,11 @@ py::tuple make_hooks(bool route, bool recompute, bool more, bool converted, py::
   const saved::Scope scope{route, recompute, recompute && more, converted, /*unlock=*/route};
   const auto self =
       py::reinterpret_steal<py::object>(enclose(Guard{scope, std::move(settings), std::move(on_parameter), {}}));
-  return py::make_tuple(bind(pack_method, self), bind(unpack_method, self));
+  // A node that a scope has recorded may open it again at any time. There is one pair for each set of settings.
+  saved::Scope& made = contents<Guard>(self.ptr()).scope;
+  made.pack = bind(pack_method, self).release().ptr();
+  made.unpack = bind(unpack_method, self).release().ptr();
+  return py::make_tuple(py::handle(made.pack), py::handle(made.unpack));
 }
 
 // A delegate's unpack hook, in a form that tells the operators its scope without the GIL.
@@ -140,8 +168,9 @@ py::object make_delegate(py::object unpack_hook, bool route, bool unlock, bool r
 // saved, with their attributes and their .grad, so those are put back wherever they still hold the values.
 py::object saved_tensors(py::handle stock_getter, py::handle ctx) {
   std::vector<saved::WeakTensor> originals;
+  auto& unpacked_by_thread = saved::this_thread().unpacked;
   const auto restore =
-      c10::make_scope_exit([outer = std::exchange(unpacked_originals, &originals)] { unpacked_originals = outer; });
+      c10::make_scope_exit([&, outer = std::exchange(unpacked_by_thread, &originals)] { unpacked_by_thread = outer; });
   py::object unpacked = stock_getter(ctx);
   if (originals.empty()) return unpacked;
   py::list tensors(unpacked);
@@ -193,6 +222,8 @@ void bind_hooks(py::module_& module) {
   saved::host.scope_of = &scope_of;
   saved::host.is_parameter = &is_parameter;
   saved::host.python_alone_holds = &python_alone_holds;
+  saved::host.without_gil = &without_gil;
+  saved::host.reopen = &reopen;
   saved::host.is_distributed = &is_distributed;
   saved::host.saved_variables_of = &saved_variables_of;
   module.def("make_hooks", &make_hooks);
@@ -219,7 +250,6 @@ void bind_hooks(py::module_& module) {
       .def("redeem",
            torch::wrap_pybind_function([](const saved::Loan& loan, const Tensor& t) { return loan.redeem(t); }));
   module.def("bytes_copied", &saved::bytes_copied);
-  module.attr("can_watch") = true;
 }
 
 }  // namespace safe_ops::python

@@ -1,6 +1,7 @@
 // What Python can see and set of recomputation.
-#include "../recompute/counts.h"
+#include "../recompute/policy.h"
 #include "../recompute/rules.h"
+#include "../saved/barrier.h"
 #include "bindings.h"
 
 namespace safe_ops::python {
@@ -12,6 +13,17 @@ void bind_recipes(pybind11::module_& module) {
     pybind11::dict found;
     for (size_t i = 0; i < size_t(Event::Count); ++i) found[recompute::name_of(Event(i))] = recompute::counts[i].load();
     return found;
+  });
+  module.def("bytes_held", [](c10::Device device) {
+    const saved::Held held = saved::bytes_held(device);
+    return std::pair(held.parameters, held.others);
+  });
+  module.def("judge", [](bool on_gpu, int64_t bytes, int64_t elements, int64_t newly_kept,
+                         std::pair<double, double> added, std::pair<double, double> all, bool may_be_shared) {
+    const auto hardware = on_gpu ? recompute::Hardware::Gpu : recompute::Hardware::Cpu;
+    const recompute::Offer offer{
+        hardware, bytes, elements, newly_kept, {added.first, added.second}, {all.first, all.second}};
+    return recompute::name_of(recompute::policy::judge(offer, may_be_shared));
   });
   module.def("rules", [] {
     pybind11::dict found;

@@ -2,7 +2,7 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/PyInterpreter.h>
 
-#include "../recompute/offers.h"
+#include "../recompute/ledger.h"
 #include "../saved/scope.h"
 #include "bindings.h"
 
@@ -26,8 +26,8 @@ std::vector<Entry> hook_stack() {
 void set_hook_stack(std::vector<Entry> entries) {
   const std::vector<Entry> old = hook_stack();  // freed last, since that may run Python code
   if (old.empty() || !saved::host.scope_of(old.front().second.ptr()))
-    saved::scope_began_at = at::sequence_number::peek();
-  if (entries.empty()) recompute::release_own_pins();
+    saved::this_thread().scope_began_at = at::sequence_number::peek();
+  if (entries.empty()) recompute::Ledger::after_scope();
   for (size_t i = 0; i < old.size(); ++i) at::SavedTensorDefaultHooks::pop_hooks();
   for (auto& [pack, unpack] : entries) {
     at::SavedTensorDefaultHooks::lazy_initialize();
@@ -49,7 +49,7 @@ void bind_stack(py::module_& module) {
       const py::gil_scoped_acquire locked;
       scope_refresher();
     };
-    return py::cpp_function([flag = saved::outdated_flag()] { flag->store(true); });
+    return py::cpp_function([flag = saved::this_thread().is_outdated] { flag->store(true); });
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 
 namespace safe_ops::recompute {
@@ -15,6 +16,7 @@ namespace safe_ops::recompute {
   ROW(Rebuilt, "rebuilt")                             \
   ROW(Verified, "verified")                           \
   ROW(MaskDropped, "masks dropped")                   \
+  ROW(Unread, "not read")                             \
   ROW(NoRecipe, "kept: it has no recipe")             \
   ROW(KeptAnyway, "kept: something else keeps it")    \
   ROW(NoGain, "kept: its ingredients are no smaller") \
@@ -45,7 +47,7 @@ inline std::atomic<bool> verifying{false};
 // Notes in the running profile why each tensor is kept, for `memory`.
 inline std::atomic<bool> marking{false};
 
-// The fewest bytes for which an operator's output is tagged. A recipe's own records take about a quarter of this.
+// The fewest bytes for which an operator's output gets a recipe. A recipe's own records take about a quarter of this.
 inline std::atomic<int64_t> smallest_tagged{4096};
 
 }  // namespace safe_ops::recompute

@@ -1,6 +1,7 @@
 #include "packed.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/gather.h>
 
 #include "../math/integers.h"
@@ -12,6 +13,8 @@ namespace {
 // A product with this number gathers the low bits of a word's eight bytes in its top byte, and spreads a byte's bits
 // over the top bits of eight. The order is reversed both times.
 constexpr int64_t kGather = int64_t(0x8040201008040201), kLowBits = 0x0101010101010101;
+
+constexpr int64_t kMostParts = 8, kSmallestPart = 1 << 12;  // elements
 
 using saved::flat;
 
@@ -38,24 +41,45 @@ class WindowIndices final : public Recipe {
   static int64_t span(const Window& side) { return (side.kernel - 1) * side.dilation + 1; }
 
   Tensor encode(const Tensor& indices) const {
-    const Tensor offsets = indices.to(at::kInt).sub_(corners(indices.sizes(), indices.device()));
-    for (const auto& [wide, narrow] : radices()) offsets.sub_(offsets.div(wide, "trunc"), wide - narrow);
-    return offsets.add_(1).clamp_min_(0).to(at::kByte);
+    const Tensor codes = at::empty_like(indices, at::kByte);
+    in_parts(indices, codes, [&](const Tensor& from, const Tensor& corner) {
+      const Tensor offsets = from.to(at::kInt).sub_(corner);
+      for (const auto& [wide, narrow] : radices()) offsets.sub_(offsets.div(wide, "trunc"), wide - narrow);
+      return offsets.add_(1).clamp_min_(0);
+    });
+    return codes;
   }
 
   Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override {
-    const Tensor offsets = inputs[0].to(at::kInt).sub_(1);
+    const Tensor indices = layout.empty();
     const auto all = radices();
-    for (auto radix = all.rbegin(); radix != all.rend(); ++radix) {
-      offsets.add_(offsets.div(radix->second, "trunc"), radix->first - radix->second);
-    }
-    offsets.add_(corners(layout.sizes(), layout.device())).mul_(inputs[0].clamp_max(1));
-    return layout.empty().copy_(offsets);
+    in_parts(inputs[0], indices, [&](const Tensor& codes, const Tensor& corner) {
+      const Tensor offsets = codes.to(at::kInt).sub_(1);
+      for (auto radix = all.rbegin(); radix != all.rend(); ++radix) {
+        offsets.add_(offsets.div(radix->second, "trunc"), radix->first - radix->second);
+      }
+      return offsets.add_(corner).masked_fill_(codes.logical_not(), 0);
+    });
+    return indices;
   }
 
   std::string name() const override { return "unpacking indices"; }
 
  private:
+  // The arithmetic takes 8 bytes for each index, as the indices do. So it goes by parts, of about equal size.
+  template <class Convert>
+  void in_parts(const Tensor& from, const Tensor& to, const Convert& convert) const {
+    const int64_t parts = std::clamp<int64_t>(from.numel() / kSmallestPart, 1, kMostParts);
+    const auto rank = [&](int64_t d) { return std::pair(std::min(from.size(d), parts), from.stride(d)); };
+    int64_t along = 0;
+    for (int64_t d = 1; d < from.dim(); ++d) along = rank(d) > rank(along) ? d : along;
+    const Tensor corner = corners(from.sizes(), from.device()).expand(from.sizes());
+    for (int64_t size = from.size(along), length = round_up(size, parts) / parts, at = 0; at < size; at += length) {
+      const auto part = [&](const Tensor& whole) { return whole.slice(along, at, at + length); };
+      part(to).copy_(convert(part(from), part(corner)));
+    }
+  }
+
   // For each dimension but the innermost, from the inside out, its step before and after it is narrowed.
   c10::SmallVector<std::pair<int64_t, int64_t>, 2> radices() const {
     c10::SmallVector<std::pair<int64_t, int64_t>, 2> found;

@@ -4,7 +4,8 @@
 #include "../saved/host.h"
 #include "../saved/rebinding.h"
 #include "../saved/watch.h"
-#include "tag.h"
+#include "cell.h"
+#include "lock.h"
 
 namespace safe_ops::recompute {
 
@@ -19,36 +20,46 @@ bool may_change_unseen(const Tensor& tensor) {
          (saved::owners_of(saved::storage_of(tensor)) > (tensor.is_view() ? 2 : 1) && saved::host.is_distributed());
 }
 
-Ingredient Ingredient::of(const Tensor& tensor, int64_t borrowed, const std::shared_ptr<Value>& kept) {
-  const auto unreliable = [&] { return Ingredient{{}, {}, {}, saved::Geometry::of(tensor), Origin::Unreliable}; };
+Ingredient Ingredient::of(const Tensor& tensor, int64_t borrowed) {
+  const auto unreliable = [&] { return Ingredient{{}, saved::Geometry::of(tensor), Origin::Unreliable}; };
   if (may_change_unseen(tensor)) return unreliable();
-  auto tag = Tag::on(tensor);
+  const LedgerLock lock;
   Ingredient made = owned(tensor);
-  const bool is_watched = made.seal->state() == saved::Seal::State::Watched;
-  // An export would have broken a tag. What backward keeps anyway is no more at risk in a recipe.
-  if (!tag && !kept && !is_watched && saved::may_be_exported(tensor, borrowed)) return unreliable();
-  made.kept = kept;
+  Cell& cell = *made.cell;
+  if (cell.is_blank) return {};
+  // An export breaks the seal. What backward keeps anyway is no more at risk in a recipe.
+  if (!cell.is_unexported && cell.form() != Cell::Form::Kept) {
+    if (saved::may_be_exported(tensor, borrowed)) return unreliable();
+    cell.is_unexported = true;
+  }
   made.origin = saved::host.is_parameter(tensor) ? Origin::Parameter : Origin::Ordinary;
   made.root = saved::WeakTensor(saved::root_of(tensor).getIntrusivePtr());
   if (tensor.is_view()) made.view = saved::WeakTensor(tensor.getIntrusivePtr());
   made.requires_grad = tensor.requires_grad();
-  if (tag && is_watched) {
-    tag->slots.clear();  // recipes will start from it, so it would stay even if its savers let go
-  } else if (tag && tag->recipe) {
-    made.tag = std::move(tag);
-  }
+  made.is_followed = cell.can_be_followed();
+  if (!made.is_followed) cell.end_chain();
   return made;
 }
 
 Ingredient Ingredient::owned(const Tensor& tensor) {
-  return {{}, std::make_shared<saved::Seal>(tensor), {}, saved::Geometry::of(tensor), Origin::Private};
+  Ingredient made{Cell::of(tensor), saved::Geometry::of(tensor), Origin::Private};
+  made.counter = tensor.unsafeGetTensorImpl()->version_counter();
+  made.version = made.counter.current_version();
+  made.storage = saved::storage_of(tensor);
+  return made;
 }
 
 Ingredient Ingredient::overwritten(const Tensor& tensor) {
-  Ingredient made;
-  made.geometry = saved::Geometry::of(tensor);
-  if (auto tag = Tag::on(tensor); tag && tag->recipe) made.tag = std::move(tag);
+  const LedgerLock lock;
+  Ingredient made{Cell::on(tensor), saved::Geometry::of(tensor)};
+  made.is_overwritten = true;
+  made.is_followed = made.cell && made.cell->can_be_followed();
   return made;
+}
+
+c10::Storage Ingredient::memory() const {
+  c10::Storage found = counter.current_version() == version ? cell->memory() : c10::Storage();
+  return found.unsafeGetStorageImpl() == storage ? std::move(found) : c10::Storage();
 }
 
 bool Recipe::is_spare(const Tensor& input, const Layout& layout) {

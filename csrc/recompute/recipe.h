@@ -4,35 +4,39 @@
 #pragma once
 
 #include "../launch/layout.h"
+#include "../saved/barrier.h"
 #include "../saved/geometry.h"
-#include "../saved/seal.h"
-#include "../saved/value.h"
+#include "policy.h"
 
 namespace safe_ops::recompute {
 
-using saved::Value;
-class Tag;
+class Cell;
 
-// A tensor that an op has read. There are up to three ways to get at its values later.
+// A tensor that an op has read.
 struct Ingredient {
   enum class Origin {
     Ordinary,   // an activation, an input or a buffer
     Parameter,  // so that keeping it costs nothing
-    Private,    // we have made it for the recipe
+    Private,    // we have made it
     Unreliable  // it may change unseen
   };
 
-  std::weak_ptr<Value> kept;          // the form in which the op's own node keeps it
-  std::shared_ptr<saved::Seal> seal;  // its own memory, while that lives and is not written
-  std::shared_ptr<Tag> tag;           // the recipe for its storage
+  std::shared_ptr<Cell> cell;
   saved::Geometry geometry;
   Origin origin = Origin::Ordinary;
-  saved::WeakTensor root = saved::no_tensor();  // the tensor, or the one that it is a view of
-  saved::WeakTensor view = saved::no_tensor();  // the tensor, if it is a view
+  bool is_followed = false;     // its cell's recipe may be a step of the rebuild
+  bool is_overwritten = false;  // by the op, so that nothing but that recipe can give it
   bool requires_grad = false;
 
+  // What a watch needs to know of the tensor itself, and not just of its storage.
+  c10::VariableVersion counter{c10::VariableVersion::DISABLED};
+  uint32_t version = 0;
+  const c10::StorageImpl* storage = nullptr;    // which the cell leaves when it is rebuilt
+  saved::WeakTensor root = saved::no_tensor();  // the tensor, or the one that it is a view of
+  saved::WeakTensor view = saved::no_tensor();  // the tensor, if it is a view
+
   // Call before anything writes to the tensor. `borrowed` counts the references to it that the op's call has.
-  static Ingredient of(const Tensor& tensor, int64_t borrowed, const std::shared_ptr<Value>& kept = nullptr);
+  static Ingredient of(const Tensor& tensor, int64_t borrowed);
 
   // For the tensor that the op is about to overwrite.
   static Ingredient overwritten(const Tensor& tensor);
@@ -40,23 +44,15 @@ struct Ingredient {
   // For a tensor that nothing else can reach. Hold it until the recipe has been offered.
   static Ingredient owned(const Tensor& tensor);
 
+  // Its cell's, or null if the values are no longer there. Call it with the ledgers' lock held.
+  c10::Storage memory() const;
+
   bool is_unreliable() const { return origin == Origin::Unreliable; }
-  bool is_lost() const { return !seal && !tag && kept.expired(); }
+  bool is_lost() const { return !cell || (is_overwritten && !is_followed); }
 };
 
 // Whether a tensor's memory may change or go with no call of the barrier, and so must not be relied on.
 bool may_change_unseen(const Tensor& tensor);
-
-struct Work {
-  double moved = 0;  // the bytes that a plain copy would read and write in the same time
-  double flops = 0;  // of convolutions and matrix products
-
-  Work& operator+=(const Work& more) {
-    moved += more.moved;
-    flops += more.flops;
-    return *this;
-  }
-};
 
 class Recipe {
  public:
@@ -69,7 +65,8 @@ class Recipe {
   std::vector<Ingredient> ingredients;
   Work work;
   bool only_casts = false;
-  bool only_gathers = false;  // as `cat` does: its ingredients may well be gathered again, and then be shared
+  bool only_joins = false;  // as `cat` does: its ingredients may well be joined again, and then be shared
+  bool only_picks = false;  // as `index_select` does: it may read but little of an ingredient
 
  protected:
   // Whether an input is a rebuilt tensor that this recipe alone reads, and that the result can take the place of.

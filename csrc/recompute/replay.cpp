@@ -6,7 +6,6 @@
 #include "../saved/direct.h"
 #include "../saved/host.h"
 #include "../saved/reading.h"
-#include "policy.h"
 
 namespace safe_ops::recompute {
 namespace {
@@ -33,17 +32,19 @@ Tensor with_strides(Tensor values, const saved::Geometry& geometry) {
 
 // A tensor is held here and by the kernel that makes the recipe, or else by their one list and by autograd's copy of
 // that. Python's bindings hold it too, unless it is a method's `self`.
-Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes)
+Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes, bool picks)
     : op_(op), in_place_(op.schema().is_mutable()), arguments_(std::move(arguments)) {
   work.moved = bytes;
+  only_picks = picks;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     c10::IValue& argument = arguments_[i];
-    if (argument.isTensorList()) {
-      const auto items = argument.toListRef();
-      gaps_.push_back({i, Form::List, items.size()});
-      for (const c10::IValue& item : items) add_ingredient(item.toTensor(), bytes, /*borrowed=*/3);
+    if (is_list_of_tensors(argument)) {
+      Gap& gap = gaps_.emplace_back(Gap{i, argument.isTensorList() ? Form::List : Form::OptionalList});
+      for (const c10::IValue& item : argument.toListRef()) {
+        if (gap.given.emplace_back(is_given(item))) add_ingredient(item.toTensor(), bytes, /*borrowed=*/3);
+      }
       argument = {};
-    } else if (argument.isTensor() && argument.toTensor().defined()) {
+    } else if (is_given(argument)) {
       const Tensor tensor = std::exchange(argument, {}).toTensor();
       gaps_.push_back({i, is_number(tensor) ? Form::Number : Form::Tensor});
       if (is_number(tensor)) {
@@ -59,11 +60,11 @@ Replay::Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64
 }
 
 void Replay::add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowed) {
-  work.moved += std::min(tensor.nbytes(), tensor.storage().nbytes());
+  work.moved += std::min({tensor.nbytes(), tensor.storage().nbytes(), only_picks ? size_t(bytes) : SIZE_MAX});
   if (in_place_ && ingredients.empty()) return ingredients.push_back(Ingredient::overwritten(tensor));
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return void(ingredients.emplace_back());  // of a rare type
   Ingredient& added = ingredients.emplace_back(Ingredient::of(tensor, borrowed));
-  if (added.is_unreliable() && is_negligible(tensor.nbytes(), bytes)) {
+  if (added.is_unreliable() && policy::is_negligible(tensor.nbytes(), bytes)) {
     const saved::DirectDispatch direct;
     added = Ingredient::owned(copies.emplace_back(tensor.clone()));
   }
@@ -81,12 +82,16 @@ Tensor Replay::run(std::vector<Tensor>& inputs, const Layout& layout) const {
   }
   torch::jit::Stack stack = arguments_;
   auto input = inputs.begin();
-  for (const auto& [index, form, length] : gaps_) {
+  for (const auto& [index, form, given] : gaps_) {
     if (form == Form::Number) {
       stack[index] = at::native::wrapped_scalar_tensor(stack[index].toScalar());
+    } else if (form == Form::Tensor) {
+      stack[index] = *input++;
     } else {
-      stack[index] = form == Form::List ? c10::IValue(std::vector<Tensor>(input, input + length)) : c10::IValue(*input);
-      input += length;
+      const c10::TypePtr tensor = c10::TensorType::get();
+      c10::impl::GenericList list(form == Form::List ? tensor : c10::OptionalType::ofTensor());
+      for (const bool is_there : given) list.push_back(is_there ? c10::IValue(*input++) : c10::IValue());
+      stack[index] = std::move(list);
     }
   }
   const auto restore = c10::make_scope_exit([before = precision.impose()] { before.impose(); });

@@ -8,11 +8,20 @@
 
 namespace safe_ops::recompute {
 
+inline bool is_given(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().defined();
+}
+
+// In the list that indexing takes, some may be left out.
+inline bool is_list_of_tensors(const c10::IValue& value) {
+  return value.isTensorList() || value.isOptionalTensorList();
+}
+
 class Replay final : public Recipe {
  public:
   // For an in-place operator, call this before it runs. `bytes` is the size of the first output, which is the result.
   // Every tensor must be ordinary.
-  Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes);
+  Replay(c10::OperatorHandle op, std::vector<c10::IValue> arguments, int64_t bytes, bool picks);
 
   Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override;
   std::string name() const override { return c10::toString(op_.operator_name()); }
@@ -22,12 +31,12 @@ class Replay final : public Recipe {
   Precision precision;
 
  private:
-  enum class Form { Tensor, List, Number };  // a Python number reaches an operator as a tensor
+  enum class Form { Tensor, List, OptionalList, Number };  // a Python number reaches an operator as a tensor
 
   struct Gap {
     size_t index;
     Form form;
-    size_t length = 1;
+    c10::SmallVector<bool, 8> given = {};  // for each item of a list
   };
 
   void add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowed);

@@ -29,8 +29,8 @@ constexpr Rule kRules[] = {
     // Casts and copies.
     {"_to_copy", Rule::Cast, 1},
     {"clone", Rule::Plain, 1},
-    {"cat", Rule::Gathers, 1},
-    {"stack", Rule::Gathers, 1},
+    {"cat", Rule::Joins, 1},
+    {"stack", Rule::Joins, 1},
     {"repeat", Rule::Plain, 1},
     {"roll", Rule::Plain, 2},
     {"flip", Rule::Plain, 1},
@@ -40,6 +40,14 @@ constexpr Rule kRules[] = {
     {"pixel_shuffle", Rule::Plain, 2},
     {"pixel_unshuffle", Rule::Plain, 2},
     {"channel_shuffle", Rule::Plain, 1},
+    // Gathers.
+    {"index_select", Rule::Picks, 1.5},
+    {"index", Rule::Picks, 2},
+    {"gather", Rule::Picks, 1.5},
+    {"embedding", Rule::Picks, 1.5},
+    {"grid_sampler_2d", Rule::Picks, 4},
+    {"grid_sampler_3d", Rule::Picks, 6},
+    {"cudnn_grid_sampler", Rule::Picks, 4},
     // Norms.
     {"native_layer_norm", Rule::Plain, 1.5},
     {"native_group_norm", Rule::Plain, 1.5},

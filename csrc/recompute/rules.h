@@ -10,7 +10,8 @@ struct Rule {
   enum Kind {
     Plain,      // it is replayed
     Cast,       // likewise, and a cast of a parameter counts as that parameter
-    Gathers,    // see Recipe::only_gathers
+    Joins,      // see Recipe::only_joins
+    Picks,      // see Recipe::only_picks
     BatchNorm,  // the replay leaves the running statistics alone
     MaxPool,    // its indices are packed too
     Bernoulli,  // it is random, so its output is packed instead
@@ -31,10 +32,10 @@ struct RuledOperator {
 // Every operator of the running torch that has a rule.
 const std::vector<RuledOperator>& ruled_operators();
 
-// Whether outputs get tags here and now. This is all that code outside a scope pays for.
+// Whether outputs get recipes here and now. This is all that code outside a scope pays for.
 bool is_tagging(const Rule& rule);
 
-// Lets `stock` run the operator on the stack, and then tags the output.
+// Lets `stock` run the operator on the stack, and then gives the output its recipe.
 void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::Stack& stack,
                  c10::function_ref<void()> stock);
 

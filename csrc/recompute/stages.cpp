@@ -1,7 +1,8 @@
 #include "stages.h"
 
 #include "../launch/launch.h"
-#include "tag.h"
+#include "cell.h"
+#include "lock.h"
 
 namespace safe_ops::recompute {
 
@@ -38,24 +39,25 @@ class Stages::Fused final : public Recipe {
   std::vector<Step> steps;
 };
 
-Stages Stages::normalizing(const Layout& layout, const Shape& shape, Ingredient x,
-                           const std::shared_ptr<Value>& constants) {
+Stages Stages::normalizing(const Layout& layout, const Shape& shape, Ingredient x, const Tensor& constants) {
   Stages made;
   made.steps_.push_back({layout, shape});
   made.ingredients_.push_back(std::move(x));
-  made.ingredients_.push_back({constants});
+  made.ingredients_.push_back(Ingredient::owned(constants));
   return made;
 }
 
 Stages Stages::reading(const Layout& layout, const Tensor& operand, Ingredient itself) {
   if (itself.is_lost() && !itself.is_unreliable()) return {};
-  const Tag* tag = itself.tag.get();
-  const auto* fused = tag ? dynamic_cast<const Fused*>(tag->recipe.get()) : nullptr;
+  const LedgerLock lock;
+  const Cell* cell = itself.is_followed ? itself.cell.get() : nullptr;
+  const auto* fused = cell ? dynamic_cast<const Fused*>(cell->recipe.get()) : nullptr;
   // Reading a few more kept tensors costs less than a pass of its own. Rebuilding their ingredients again would not.
-  const auto is_rebuilt = [](const Ingredient& each) { return each.tag != nullptr; };
-  const bool extends =
-      fused && fills_storage(operand) && layout.matches(operand) && tag->layout.scalar_type() == layout.scalar_type() &&
-      (tag->rebuilt.expired() || std::none_of(fused->ingredients.begin(), fused->ingredients.end(), is_rebuilt));
+  const auto is_rebuilt = [](const Ingredient& each) { return each.is_followed; };
+  const bool extends = fused && fills_storage(operand) && layout.matches(operand) &&
+                       cell->output->layout.scalar_type() == layout.scalar_type() &&
+                       (cell->form() != Cell::Form::Dropped ||
+                        std::none_of(fused->ingredients.begin(), fused->ingredients.end(), is_rebuilt));
   Stages made;
   made.operand_.emplace(layout, std::move(itself));
   if (extends) {
@@ -68,8 +70,9 @@ Stages Stages::reading(const Layout& layout, const Tensor& operand, Ingredient i
 }
 
 bool Stages::are_on(const Tensor& tensor) {
-  const auto tag = Tag::on(tensor);
-  return tag && dynamic_cast<const Fused*>(tag->recipe.get());
+  const LedgerLock lock;
+  const auto cell = Cell::on(tensor);
+  return cell && dynamic_cast<const Fused*>(cell->recipe.get());
 }
 
 void Stages::start_from_operand() {

@@ -10,8 +10,7 @@ class Stages {
  public:
   Stages() = default;
 
-  static Stages normalizing(const Layout& layout, const Shape& shape, Ingredient x,
-                            const std::shared_ptr<Value>& constants);
+  static Stages normalizing(const Layout& layout, const Shape& shape, Ingredient x, const Tensor& constants);
 
   // For the present values of an operand, which `itself` describes. These are its own stages, if they can be extended.
   static Stages reading(const Layout& layout, const Tensor& operand, Ingredient itself);

@@ -5,7 +5,7 @@
 #include "../saved/reading.h"
 #include "../saved/scope.h"
 #include "counts.h"
-#include "offers.h"
+#include "ledger.h"
 #include "packed.h"
 #include "replay.h"
 #include "rules.h"
@@ -18,19 +18,18 @@ using Arguments = std::vector<c10::IValue>;
 // The policy compares ingredients pairwise. DenseNet-264 has 65, and the steps of a long sequence are left alone.
 constexpr int64_t kMostIngredients = 256;
 
-// What a kernel does to its own temporaries is of no interest.
-thread_local bool in_ruled_operator = false;
-
 template <class Visit>
 void for_each_tensor(const Arguments& arguments, const Visit& visit) {
   for (const c10::IValue& argument : arguments) {
-    if (argument.isTensor() && argument.toTensor().defined()) visit(argument.toTensor());
-    if (!argument.isTensorList()) continue;
-    for (const c10::IValue& item : argument.toListRef()) visit(item.toTensor());
+    if (is_given(argument)) visit(argument.toTensor());
+    if (!is_list_of_tensors(argument)) continue;
+    for (const c10::IValue& item : argument.toListRef()) {
+      if (is_given(item)) visit(item.toTensor());
+    }
   }
 }
 
-bool is_worth_a_tag(const Tensor& tensor) {
+bool is_worth_a_recipe(const Tensor& tensor) {
   return is_ordinary(tensor) && !tensor.is_inference() && tensor.numel() > 0 &&
          int64_t(tensor.nbytes()) >= smallest_tagged && fills_storage(tensor);
 }
@@ -80,10 +79,10 @@ struct Draft {
 
 Draft replay_of(const Rule& rule, const c10::OperatorHandle& op, Arguments arguments, const Tensor& result) {
   const double flops = rule.kind == Rule::Product ? flops_of(op, arguments, result) : 0;
-  auto replay = std::make_shared<Replay>(op, std::move(arguments), result.nbytes());
+  auto replay = std::make_shared<Replay>(op, std::move(arguments), result.nbytes(), rule.kind == Rule::Picks);
   replay->work = {replay->work.moved * rule.slowness, flops};
   replay->only_casts = rule.kind == Rule::Cast;
-  replay->only_gathers = rule.kind == Rule::Gathers;
+  replay->only_joins = rule.kind == Rule::Joins;
   replay->precision = Precision::current(rule.kind == Rule::Product);
   return {replay, std::move(replay->copies)};
 }
@@ -99,7 +98,7 @@ c10::SmallVector<size_t, 2> updated_by(const c10::OperatorHandle& op, const Argu
 bool tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, const Tensor& output,
                  const Tensor& indices) {
   const Tensor& input = arguments[0].toTensor();
-  if (!input.requires_grad() || !is_worth_a_tag(indices)) return false;
+  if (!input.requires_grad() || !is_worth_a_recipe(indices)) return false;
   // Where a window has nothing above -inf, one of the CPU's kernels gives an index that lies outside it.
   if (const saved::DirectDispatch direct; output.is_cpu() && !(output.amin().item<double>() > -INFINITY)) return false;
   const int64_t dims = op.operator_name().name.find("3d") == std::string::npos ? 2 : 3;
@@ -114,17 +113,17 @@ bool tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, cons
   }
   const Packed packed = pack_window_indices(indices, window);
   if (!packed.recipe) return false;
-  offer(indices, packed.recipe);
+  Ledger::offer(indices, packed.recipe);
   // The CPU's kernel for contiguous input takes one cell at a time, and a dozen times as long as a copy.
   const bool picks = input.is_cpu() && input.is_contiguous() && output.is_contiguous() && indices.is_contiguous();
-  if (picks && is_worth_a_tag(output)) offer(output, pick_by_indices(input, indices, dims));
+  if (picks && is_worth_a_recipe(output)) Ledger::offer(output, pick_by_indices(input, indices, dims));
   return picks;
 }
 
 void tag_zeros_and_ones(const Tensor& tensor, uint32_t due_bumps) {
-  if (!is_worth_a_tag(tensor) || tensor.is_complex()) return;
+  if (!is_worth_a_recipe(tensor) || tensor.is_complex()) return;
   const Packed packed = pack_zeros_and_ones(tensor);
-  offer(tensor, packed.recipe, due_bumps);
+  Ledger::offer(tensor, packed.recipe, due_bumps);
 }
 
 // The operator for dropout's gradient multiplies by the mask and by a scale, just as the forward kernel does.
@@ -135,11 +134,11 @@ void tag_dropout(const Rule& rule, const Arguments& arguments, const Tensor& out
   if (kept <= 0 || !(arguments[2].isNone() || arguments[2].toBool())) return;
   tag_zeros_and_ones(mask, 0);
   // The CPU's two kernels round the scale differently for 16-bit tensors.
-  if (!is_worth_a_tag(output) || !(input.is_cuda() || (input.is_cpu() && input.element_size() > 2))) return;
+  if (!is_worth_a_recipe(output) || !(input.is_cuda() || (input.is_cpu() && input.element_size() > 2))) return;
   // CUDA's kernel rounds the probability to the type of its arithmetic before it divides.
   const double scale = 1 / (input.is_cuda() && input.scalar_type() != at::kDouble ? double(float(kept)) : kept);
   const Draft draft = replay_of(rule, scaled, {input, mask, scale}, output);
-  offer(output, draft.recipe);
+  Ledger::offer(output, draft.recipe);
 }
 
 // The version is bumped after this returns.
@@ -150,34 +149,39 @@ void write_and_tag(const Rule& rule, const c10::OperatorHandle& op, Arguments ar
     stock();
     return tag_zeros_and_ones(self, 1);
   }
-  const auto before = is_worth_a_tag(self) ? Tag::on(self) : nullptr;
-  if (!before || !before->recipe || !is_computed_where_it_lies(arguments, self, /*in_place=*/true)) return stock();
+  if (!is_worth_a_recipe(self) || Ingredient::overwritten(self).is_lost() ||
+      !is_computed_where_it_lies(arguments, self, /*in_place=*/true))
+    return stock();
   const Draft draft = replay_of(rule, op, std::move(arguments), self);
   stock();
-  offer(self, draft.recipe, 1);
+  Ledger::offer(self, draft.recipe, 1);
 }
 
 }  // namespace
 
 bool is_tagging(const Rule& rule) {
-  if (!c10::GradMode::is_enabled() || in_ruled_operator) return false;
+  // What a kernel does to its own temporaries is of no interest.
+  if (!c10::GradMode::is_enabled() || saved::this_thread().in_ruled_operator) return false;
   const saved::Scope* scope = saved::current_scope();
   return scope && (rule.kind == Rule::Product ? scope->more : scope->recompute) && !is_intercepted();
 }
 
 void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::Stack& stack,
                  c10::function_ref<void()> stock) {
-  in_ruled_operator = true;
-  const auto leave = c10::make_scope_exit([] { in_ruled_operator = false; });
+  saved::this_thread().in_ruled_operator = true;
+  const auto leave = c10::make_scope_exit([] { saved::this_thread().in_ruled_operator = false; });
   Arguments arguments(stack.end() - op.schema().arguments().size(), stack.end());
   bool suits = true;
   int64_t tensors = 0;
-  for_each_tensor(arguments,
-                  [&](const Tensor& tensor) { suits = suits && is_ordinary(tensor) && ++tensors <= kMostIngredients; });
+  std::optional<c10::Device> device;
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    suits = suits && is_ordinary(tensor) && ++tensors <= kMostIngredients;
+    if (suits && (!device || device->is_cpu())) device = tensor.device();
+  });
   if (!suits) return stock();
   if (op.schema().is_mutable()) return write_and_tag(rule, op, std::move(arguments), stock);
 
-  release_spent_pins();
+  if (device) Ledger::of(*device).review();
   if (rule.kind == Rule::BatchNorm) {
     for (const size_t index : updated_by(op, arguments)) arguments[index] = {};
   }
@@ -191,11 +195,11 @@ void run_and_tag(const Rule& rule, const c10::OperatorHandle& op, torch::jit::St
   if (rule.kind == Rule::Bernoulli) return tag_zeros_and_ones(output, 0);
   if (rule.kind == Rule::Dropout) return tag_dropout(rule, arguments, output, results[1].toTensor());
   if (rule.kind == Rule::MaxPool && tag_indices(op, arguments, output, results[1].toTensor())) return;
-  if (!is_worth_a_tag(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false) ||
+  if (!is_worth_a_recipe(output) || !is_computed_where_it_lies(arguments, output, /*in_place=*/false) ||
       takes_default_dtype(rule, arguments, output))
     return;
   const Draft draft = replay_of(rule, op, arguments, output);
-  offer(output, draft.recipe);
+  Ledger::offer(output, draft.recipe);
 }
 
 }  // namespace safe_ops::recompute

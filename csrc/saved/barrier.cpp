@@ -4,6 +4,7 @@
 
 #include <unordered_map>
 
+#include "../compat/autograd.h"
 #include "watch.h"
 
 namespace safe_ops::saved {
@@ -14,6 +15,7 @@ using compat::Callback;
 // These are never destroyed, because tensors are still being freed while the process exits.
 Mutex& mutex = *new Mutex;
 auto& barriers = *new std::unordered_map<c10::StorageImpl*, Barrier>;
+auto& totals = *new std::unordered_map<c10::Device, Held>;
 
 // A child process must not inherit the lock from a thread that does not exist there.
 [[maybe_unused]] const int fork_handlers =
@@ -29,10 +31,20 @@ Lock lock_barriers() {
 // its old address again. It has to allocate in between, so its allocator is wrapped in this while the barrier is up.
 class ResizeDetector final : public c10::Allocator {
  public:
-  // They are never freed, because a storage may hand its allocator on to another.
-  static c10::Allocator* around(c10::Allocator* inner) {
-    static auto* made = new std::unordered_map<c10::Allocator*, ResizeDetector>;
-    return dynamic_cast<ResizeDetector*>(inner) ? inner : &made->try_emplace(inner, inner).first->second;
+  // They are used again and never freed, because a storage may hand its allocator on to another.
+  static ResizeDetector* take(c10::Allocator* allocator, Barrier& barrier) {
+    c10::Allocator* inner = inside(allocator);
+    std::vector<ResizeDetector*>& spare = spares(inner);
+    if (spare.empty()) spare.push_back(new ResizeDetector(inner));
+    ResizeDetector* detector = spare.back();
+    spare.pop_back();
+    detector->barrier_ = &barrier;
+    return detector;
+  }
+
+  void give_back() {
+    barrier_ = nullptr;
+    spares(inner_).push_back(this);
   }
 
   static c10::Allocator* inside(c10::Allocator* allocator) {
@@ -40,14 +52,8 @@ class ResizeDetector final : public c10::Allocator {
     return detector ? detector->inner_ : allocator;
   }
 
-  explicit ResizeDetector(c10::Allocator* inner) : inner_(inner) {}
-
   c10::DataPtr allocate(size_t bytes) override {
-    Lock held = lock_barriers();
-    for (auto& [storage, barrier] : barriers) {
-      if (barrier.installed_ && !barrier.is_unmoved()) barrier.lower();
-    }
-    held.unlock();
+    if (const Lock held = lock_barriers(); barrier_ && !barrier_->is_unmoved()) barrier_->lower();
     return inner_->allocate(bytes);
   }
 
@@ -56,8 +62,40 @@ class ResizeDetector final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { inner_->copy_data(to, from, bytes); }
 
  private:
+  explicit ResizeDetector(c10::Allocator* inner) : inner_(inner) {}
+
+  static std::vector<ResizeDetector*>& spares(c10::Allocator* inner) {
+    static auto& by_allocator = *new std::unordered_map<c10::Allocator*, std::vector<ResizeDetector*>>;
+    return by_allocator[inner];
+  }
+
   c10::Allocator* inner_;
+  Barrier* barrier_ = nullptr;
 };
+
+Held bytes_held(c10::Device device) {
+  const Lock held = lock_barriers();
+  return totals[device];
+}
+
+void Barrier::hold(bool parameter) {
+  if (holds_++ > 0) return;
+  Held& held = totals[storage().device()];
+  total_ = parameter ? &held.parameters : &held.others;
+  *total_ += counted_ = storage().nbytes();
+}
+
+void Barrier::let_go() {
+  if (--holds_ == 0) *total_ -= counted_;
+}
+
+int64_t Barrier::owners() const {
+  return compat::native_references(&storage()) - holds_;
+}
+
+void Barrier::return_detector() {
+  if (detector_) std::exchange(detector_, nullptr)->give_back();
+}
 
 Barrier* Barrier::find(c10::StorageImpl* storage) {
   const auto found = barriers.find(storage);
@@ -82,6 +120,7 @@ void Barrier::release(Lock& held) {
   }
   if (--users_ == 0) {
     if (Callback::kAlwaysCalls || alive) lower();
+    return_detector();
     barriers.erase(&storage());
   }
   if (!alive) return;
@@ -106,7 +145,7 @@ bool Barrier::raise() {
   if (is_up()) return true;
   lower();
   if (!Callback::can_be_set(storage())) return false;
-  if (storage().resizable()) storage().set_allocator(ResizeDetector::around(storage().allocator()));
+  if (storage().resizable()) storage().set_allocator(detector_ = ResizeDetector::take(storage().allocator(), *this));
   if (!pauses_) set_callback();
   address_ = storage().data();
   size_ = storage().nbytes();
@@ -140,6 +179,7 @@ void Barrier::fall() {
   note.reset();
   ++falls_;
   if (installed_) storage().set_allocator(ResizeDetector::inside(storage().allocator()));
+  return_detector();
   installed_ = false;
 }
 

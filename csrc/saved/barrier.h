@@ -13,6 +13,7 @@
 namespace safe_ops::saved {
 
 class Claim;
+class ResizeDetector;
 class Watch;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
@@ -61,6 +62,12 @@ inline const at::Tensor& root_of(const at::Tensor& tensor) {
   return tensor.is_view() ? static_cast<const at::Tensor&>(tensor._base()) : tensor;
 }
 
+// The bytes of the storages that watches and pins hold on one device, each counted once. Copies are among the others.
+struct Held {
+  int64_t parameters = 0, others = 0;
+};
+Held bytes_held(c10::Device device);
+
 // What is known of one storage, for as long as anything below refers to it. Call every member with the lock held.
 //
 // A barrier is up from raise() until the next mutable access, at which point PyTorch removes the callback.
@@ -102,8 +109,12 @@ class Barrier {
 
   c10::StorageImpl& storage() const { return *storage_._unsafe_get_target(); }
 
+  // Each watch and pin calls these, since it holds a reference to the storage.
+  void hold(bool parameter);
+  void let_go();
+  int64_t owners() const;  // the references besides those
+
   std::vector<Watch*> armed;
-  int64_t watches = 0;                    // in any state, and pins; each holds a reference to the storage
   std::list<Claim*> claims, accessed;     // before and after a mutable access
   std::shared_ptr<Claim> refused;         // see Claim::check
   std::optional<uint64_t> last_conflict;  // the falls before the latest write to a claim that has since gone
@@ -112,16 +123,19 @@ class Barrier {
   std::weak_ptr<void> spared;  // see autograd::Sparing
 
  private:
-  friend class ResizeDetector;
   explicit Barrier(const at::Tensor& tensor) : storage_(tensor.storage().getWeakStorageImpl()) {}
 
   void set_callback();
+  void return_detector();
 
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   compat::Callback callback_;
   const void* address_ = nullptr;
   size_t size_ = 0;
-  bool installed_ = false;  // the storage's callback is ours
+  bool installed_ = false;              // the storage's callback is ours
+  ResizeDetector* detector_ = nullptr;  // while it is, if the storage can be resized
+  int64_t holds_ = 0, counted_ = 0;
+  int64_t* total_ = nullptr;  // in which those bytes are counted
   int64_t users_ = 0, pauses_ = 0;
   uint64_t falls_ = 0;
 };

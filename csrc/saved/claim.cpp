@@ -7,11 +7,11 @@
 #include "../launch/devices.h"
 #include "holders.h"
 #include "late_reads.h"
+#include "thread_state.h"
 
 namespace safe_ops::saved {
 namespace {
 
-thread_local std::vector<std::weak_ptr<Claim>> unsettled;
 auto& with_refused = *new std::vector<Barrier*>;
 
 Claim::Access present_access() {
@@ -117,6 +117,7 @@ void Claim::sweep() {
 }
 
 void Claim::note_access(Barrier& barrier) {
+  auto& unsettled = this_thread().unsettled;
   for (auto next = barrier.claims.begin(); next != barrier.claims.end();) {
     Claim& claim = **next++;
     claim.access_ = present_access();
@@ -129,6 +130,7 @@ void Claim::note_access(Barrier& barrier) {
 }
 
 void Claim::settle() {
+  auto& unsettled = this_thread().unsettled;
   if (unsettled.empty()) return;
   for (const auto& accessed : std::exchange(unsettled, {})) {
     const auto claim = accessed.lock();

@@ -16,6 +16,11 @@ struct Geometry {
             tensor.key_set()};
   }
 
+  bool operator==(const Geometry& other) const {
+    return std::tie(offset, dtype, keys, sizes, strides) ==
+           std::tie(other.offset, other.dtype, other.keys, other.sizes, other.strides);
+  }
+
   // The result has no history, and no operator is called.
   at::Tensor in(c10::Storage memory, const c10::VariableVersion& counter) const {
     at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(memory), keys, dtype);

@@ -1,6 +1,8 @@
 // What the lower layers need from Python. The bindings fill it in when the module is imported.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +25,12 @@ struct Host {
 
   // Whether this process is in a process group.
   bool (*is_distributed)() = nullptr;
+
+  // Lets go of the GIL, if this thread has it, while it waits.
+  void (*without_gil)(c10::function_ref<void()> wait) = nullptr;
+
+  // Call as a node of a scope begins. If the pass is to be differentiated, the scope holds again until the node ends.
+  void (*reopen)(const Scope& scope) = nullptr;
 
   // Brings this thread's stack of hooks in step with its scopes.
   void (*refresh_scopes)() = nullptr;

@@ -13,22 +13,13 @@ namespace {
 
 constexpr uint32_t kCallsBetweenSweeps = 256;
 
-// Whose code a backward pass is running.
-enum class Reader { Hook, BuiltinNode, CustomFunction, Replay };
-
-struct Running {
-  int backward = -1;
-  Reader node = Reader::Hook;
-};
-
-thread_local Running running;
-
 struct Outer final : at::ObserverContext {
-  const Running running = saved::running;
+  const Running running = this_thread().running;
 };
 
 Reader current_reader(int backward) {
   if (scope_has(&Scope::replay)) return Reader::Replay;
+  const Running& running = this_thread().running;
   return running.backward == backward ? running.node : Reader::Hook;
 }
 
@@ -73,8 +64,7 @@ void check_read(const at::Tensor& tensor, const compat::Node& node, Reader reade
     const Lock again = lock_barriers();
     is_due = (claim && claim->note_late_read(message)) || is_due;
   }
-  thread_local int reported = -1;
-  if (!is_due || std::exchange(reported, backward) == backward) return;
+  if (!is_due || std::exchange(this_thread().reported_backward, backward) == backward) return;
   // An observer's exceptions are swallowed, so the error has to wait for the end of the pass.
   torch::autograd::Engine::get_default_engine().queue_callback([message] { TORCH_CHECK(false, message); });
 }
@@ -110,12 +100,12 @@ struct CopyGradients final : torch::autograd::FunctionPostHook {
 std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
   const int backward = torch::autograd::get_current_graph_task_id();
   const compat::NodePtr node = backward < 0 ? nullptr : torch::autograd::get_current_node();
-  thread_local uint32_t calls = 0;
-  if (++calls % kCallsBetweenSweeps == 0) Claim::sweep();
+  if (++this_thread().observed_calls % kCallsBetweenSweeps == 0) Claim::sweep();
   if (!node) return nullptr;
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     auto outer = std::make_unique<Outer>();
-    running = {backward, compat::is_custom_function(*node) ? Reader::CustomFunction : Reader::BuiltinNode};
+    this_thread().running = {backward,
+                             compat::is_custom_function(*node) ? Reader::CustomFunction : Reader::BuiltinNode};
     return outer;
   }
   CopyGradients::add_before(call.name(), *node);
@@ -135,7 +125,7 @@ std::unique_ptr<at::ObserverContext> before(const at::RecordFunction& call) {
 }
 
 void after(const at::RecordFunction&, at::ObserverContext* context) {
-  if (context) running = static_cast<Outer*>(context)->running;
+  if (context) this_thread().running = static_cast<Outer*>(context)->running;
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 // Which scope the current thread is in, as its innermost saved-tensor hooks tell.
 #pragma once
 
-#include <atomic>
-
 #include "host.h"
+#include "thread_state.h"
 
 namespace safe_ops::saved {
 
@@ -16,21 +15,13 @@ struct Scope {
   bool unlock = false;     // locked views may be written
   bool delegated = false;  // the entry is a delegate for someone else's hooks
   bool replay = false;     // those hooks belong to a checkpoint's replay
+  PyObject *pack = nullptr, *unpack = nullptr;  // unless it is delegated; they are never freed
 };
-
-// Another thread sets this when it has closed one of this thread's scopes: only the owner can change the stack.
-inline const std::shared_ptr<std::atomic<bool>>& outdated_flag() {
-  thread_local const auto flag = std::make_shared<std::atomic<bool>>(false);
-  return flag;
-}
-
-// The sequence number that the next node had when this thread's outermost scope opened.
-inline thread_local uint64_t scope_began_at = 0;
 
 inline const Scope* current_scope() {
   PyObject* hook = compat::top_unpack_hook();
-  if (hook && outdated_flag()->load(std::memory_order_relaxed)) {
-    outdated_flag()->store(false);
+  if (hook && this_thread().is_outdated->load(std::memory_order_relaxed)) {
+    this_thread().is_outdated->store(false);
     host.refresh_scopes();
     hook = compat::top_unpack_hook();
   }

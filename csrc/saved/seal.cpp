@@ -35,10 +35,9 @@ bool Seal::is_undisturbed() const {
   return holds();
 }
 
-Seal::State Seal::state() const {
-  if (!has_same_version()) return State::Broken;
+bool Seal::has_owners() const {
   const Lock held = lock_barriers();
-  return !holds() ? State::Broken : barrier_->armed.empty() ? State::Intact : State::Watched;
+  return barrier_->is_alive() && barrier_->owners() > 0;
 }
 
 c10::Storage Seal::storage() const {
@@ -48,13 +47,18 @@ c10::Storage Seal::storage() const {
 Pin::Pin(const at::Tensor& tensor) : storage_(tensor.storage()) {
   const Lock held = lock_barriers();
   barrier_ = Barrier::acquire(tensor);
-  ++barrier_->watches;
+  barrier_->hold(/*parameter=*/false);
 }
 
 Pin::~Pin() {
   Lock held = lock_barriers();
-  --barrier_->watches;
+  barrier_->let_go();
   barrier_->release(held);
+}
+
+int64_t Pin::bytes_held_alone() const {
+  const Lock held = lock_barriers();
+  return barrier_->armed.empty() && barrier_->owners() == 0 ? storage_.nbytes() : 0;
 }
 
 }  // namespace safe_ops::saved

@@ -18,24 +18,25 @@ class Seal {
   void leave_note(std::weak_ptr<void> note);
   static std::shared_ptr<void> note_on(const at::Tensor& tensor);
 
-  enum class State {
-    Broken,   // the tensor was written or freed
-    Intact,   // it lives
-    Watched,  // and backward keeps its storage
-  };
-  State state() const;
+  // Whether the tensor lives, and has not been written.
+  bool is_intact() const { return has_same_version() && is_undisturbed(); }
 
   // Whether the storage lives with no mutable access since. The version may have moved, or have yet to.
   bool is_undisturbed() const;
-  bool holds() const;  // the same, with the lock held
   bool has_same_version() const { return counter_.current_version() == version_; }
 
-  // Null once it has been freed. Ask for the state after this, and it holds for the memory that you were given.
+  // Null once it has been freed. Ask whether it is intact after this, and that holds for the memory that you were
+  // given.
   c10::Storage storage() const;
   bool is_on(const at::Tensor& tensor) const { return &barrier_->storage() == storage_of(tensor); }
   const c10::VariableVersion& counter() const { return counter_; }
 
+  // Whether anything but watches and pins holds the storage.
+  bool has_owners() const;
+
  private:
+  bool holds() const;  // with the lock held
+
   Barrier* barrier_;
   uint64_t falls_;
   c10::VariableVersion counter_;
@@ -49,6 +50,9 @@ class Pin {
   Pin(const Pin&) = delete;
   Pin& operator=(const Pin&) = delete;
   ~Pin();
+
+  // The storage's bytes, or 0 if they would stay without this pin.
+  int64_t bytes_held_alone() const;
 
  private:
   c10::Storage storage_;

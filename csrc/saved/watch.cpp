@@ -7,6 +7,7 @@
 #include "exports.h"
 #include "host.h"
 #include "streams.h"
+#include "thread_state.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -18,10 +19,12 @@ constexpr size_t kRecentWatches = 8;
 // The gates of an RNN cause up to four.
 constexpr int64_t kMostNeedlessCopies = 8;
 
-// The watches that this thread's mutable accesses have made copy, since it last saved a tensor.
-thread_local std::vector<std::weak_ptr<Watch>> unconfirmed;
+// Unread copies of parameters are worth a warning from this many bytes.
+constexpr int64_t kSizeable = 1 << 20;
 
-int64_t watched_bytes = 0;  // guarded by the lock
+// Since this was last asked for. The lock guards both.
+std::atomic<int64_t> unread_bytes{0};
+auto& unread_place = *new std::string;
 
 }  // namespace
 
@@ -37,6 +40,10 @@ Watch::Watch(const Tensor& tensor)
 Watch::~Watch() {
   if (!barrier_) return;
   Lock held = lock_barriers();
+  if (parameter_ && copy_ && !was_read_ && overwritten()) {
+    unread_bytes += extent_.end - extent_.begin;
+    unread_place = place_;
+  }
   stop(held);
 }
 
@@ -96,16 +103,14 @@ std::shared_ptr<Watch> Watch::find(const Tensor& tensor) {
 bool Watch::start() {
   const Lock held = lock_barriers();
   barrier_ = Barrier::acquire(live_);
-  ++barrier_->watches;
-  if (!parameter_) watched_bytes += extent_.end - extent_.begin;
+  barrier_->hold(parameter_);
   state_ = State::Lapsed;
   return arm();
 }
 
 void Watch::stop(Lock& held) {
-  if (!parameter_) watched_bytes -= extent_.end - extent_.begin;
   disarm(State::Lapsed);
-  --barrier_->watches;
+  barrier_->let_go();
   std::exchange(barrier_, nullptr)->release(held);
 }
 
@@ -166,6 +171,7 @@ void Watch::before_write(c10::StorageImpl* storage) {
       watch.disarm(State::Copied);
       watch.copy_ = std::move(copies[i]);
       watch.place_ = *place;
+      auto& unconfirmed = this_thread().unconfirmed;
       if (unconfirmed.size() < kMostUnsettled) unconfirmed.push_back(due[i]);
     }
   }
@@ -193,7 +199,7 @@ void Watch::before_release(const Tensor& leaf) {
 }
 
 void Watch::drop_needless_copies() {
-  for (const auto& copied : std::exchange(unconfirmed, {})) {
+  for (const auto& copied : std::exchange(this_thread().unconfirmed, {})) {
     if (const auto watch = copied.lock()) watch->drop_needless_copy();
   }
 }
@@ -225,7 +231,7 @@ Tensor Watch::rebound_root() const {
 
 void Watch::retire() {
   const Lock held = lock_barriers();
-  if (!exact_ && weak_from_this().use_count() == 1) disarm(State::Lapsed);
+  if (weak_from_this().use_count() == 1) disarm(State::Lapsed);
 }
 
 bool Watch::overwritten() const {
@@ -244,6 +250,7 @@ std::string Watch::place_of_write() const {
 Tensor Watch::read(bool exact) {
   Lock held = lock_barriers();
   const std::shared_ptr<Watch> copy = copy_;
+  was_read_ = true;
   const bool changed = overwritten();
   const bool in_conflict = copy && is_in_conflict(), released = state_ == State::Released;
   const bool untouched = state_ == State::Armed && times_armed_ == 1 && barrier_->is_up();
@@ -293,15 +300,16 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
          a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
 }
 
-int64_t bytes_watched() {
+std::optional<std::string> take_unread_copies() {
+  if (unread_bytes.load(std::memory_order_relaxed) == 0) return std::nullopt;
   const Lock held = lock_barriers();
-  return watched_bytes;
+  return unread_bytes.exchange(0) >= kSizeable ? std::optional(unread_place) : std::nullopt;
 }
 
 int64_t owners_of(c10::StorageImpl* storage) {
   const Lock held = lock_barriers();
   const Barrier* barrier = Barrier::find(storage);
-  return compat::native_references(storage) - (barrier ? barrier->watches : 0);
+  return barrier ? barrier->owners() : compat::native_references(storage);
 }
 
 void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after) {
@@ -317,6 +325,7 @@ void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after) {
 }
 
 void expect_write(const Tensor& tensor) {
+  auto& unconfirmed = this_thread().unconfirmed;
   const size_t earlier = unconfirmed.size();
   give_up_barrier(tensor);
   const auto is_exact = [](const std::weak_ptr<Watch>& copied) {
@@ -327,7 +336,7 @@ void expect_write(const Tensor& tensor) {
 }
 
 void forget_access(const Tensor& tensor) {
-  for (const auto& copied : std::vector(unconfirmed)) {
+  for (const auto& copied : std::vector(this_thread().unconfirmed)) {
     const auto watch = copied.lock();
     if (!watch || !watch->live_.is_alias_of(tensor)) continue;
     const int64_t times_armed = watch->times_armed_;

@@ -5,11 +5,10 @@
 
 #include "barrier.h"
 #include "copy.h"
-#include "value.h"
 
 namespace safe_ops::saved {
 
-class Watch final : public Value, public std::enable_shared_from_this<Watch> {
+class Watch final : public std::enable_shared_from_this<Watch> {
  public:
   // Armed leads to Copied at a mutable access, and back again if that access turns out to have written nothing.
   enum class State {
@@ -41,16 +40,16 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   void never_release() { follows_leaf_ = false; }
 
   explicit Watch(const Tensor& tensor);
-  ~Watch() override;
+  ~Watch();
 
   // The values that the tensor had when it was saved.
-  Tensor get() override { return read(/*exact=*/true); }
+  Tensor get() { return read(/*exact=*/true); }
 
   // As get(), but a write that bumps no version (.data, NumPy) shows through, as it does in stock PyTorch.
   Tensor follow() { return read(/*exact=*/false); }
 
-  // The tensor as it is now, with no history.
-  const Tensor& watched() const { return live_; }
+  // For a tensor that we have computed, on a stream that its readers know nothing of. Call it before it is read.
+  void note_filled_on(std::optional<c10::Stream> stream) { filled_on_ = stream; }
 
   // Stops guarding against writes, once the only reader has had the values. Some backward kernels take a
   // mutable pointer to what they were given.
@@ -93,6 +92,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   std::atomic<bool> follows_leaf_;  // stock's saver would hold the tensor itself
   bool parameter_ = false;
   bool unsaved_ = false;
+  bool was_read_ = false;
   bool exact_ = false;  // something calls get()
 
   State state_ = State::Unwatchable;
@@ -103,7 +103,7 @@ class Watch final : public Value, public std::enable_shared_from_this<Watch> {
   int64_t needless_copies_ = 0;  // since it was last saved
   std::shared_ptr<Watch> copy_;  // while Copied; watched in turn, because backward may hand it to code that writes
   std::string place_;            // while Copied, where a parameter was written
-  std::optional<c10::Stream> filled_on_;  // in a watch on a copy
+  std::optional<c10::Stream> filled_on_;
 };
 
 // A tensor with the same storage, geometry and version counter, and no history.
@@ -115,8 +115,8 @@ bool is_same_view(const Tensor& a, const Tensor& b);
 // How many references to a storage there are, besides those of watches and pins.
 int64_t owners_of(c10::StorageImpl* storage);
 
-// The bytes that all watches span, but for those on parameters. It falls as backward frees what was saved.
-int64_t bytes_watched();
+// The place of a write that has made sizeable copies of parameters which nothing has read. Each is given once.
+std::optional<std::string> take_unread_copies();
 
 // Tells a storage's watches that the step from version `before` to `after` wrote no data.
 void note_no_write(c10::StorageImpl* storage, uint32_t before, uint32_t after);

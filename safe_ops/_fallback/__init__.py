@@ -13,8 +13,6 @@ from .interception import as_if_intercepted, is_intercepted
 from .ops import activate, add, batch_norm
 from .snapshot import bytes_copied
 
-can_watch = False
-
 
 def set_write_locator(locator: Callable[[], str | None]) -> None:
     """The locator is never called, because no write is seen as it happens."""

@@ -17,7 +17,7 @@ Packed = tuple[Original, Tensor | None, bool]
 
 
 class _Guard:
-    def __init__(self, route: bool, settings: object, on_parameter: Callable[[str], None]) -> None:
+    def __init__(self, route: bool, settings: object, on_parameter: Callable[[str, bool], None]) -> None:
         self.route = route
         self.settings = settings
         self.on_parameter = on_parameter
@@ -31,7 +31,7 @@ class _Guard:
         original, copy, is_parameter = packed
         values = original.resolve(copy)
         if is_parameter and original.overwritten:
-            self.on_parameter("")  # the place of the write is unknown
+            self.on_parameter("", True)  # the place of the write is unknown
         return values
 
 
@@ -44,7 +44,12 @@ def _is_routing() -> bool:
 
 
 def make_hooks(
-    route: bool, recompute: bool, more: bool, converted: bool, settings: object, on_parameter: Callable[[str], None]
+    route: bool,
+    recompute: bool,
+    more: bool,
+    converted: bool,
+    settings: object,
+    on_parameter: Callable[[str, bool], None],
 ) -> _torch.Hooks:
     """Nothing is recomputed on this path, whatever `recompute` and `more` say."""
     if route:

@@ -1,4 +1,4 @@
-"""What to say when backward needs a parameter that has been overwritten since the forward pass."""
+"""What to say when backward needs a parameter that has been overwritten, or has been copied for nothing."""
 
 import linecache
 import os
@@ -11,7 +11,14 @@ from .._torch import frames
 Policy = Literal["warn", "raise", "allow"]
 
 _FSDP = os.path.join(frames.TORCH, "distributed", "fsdp", "")
+_UNREAD = (
+    "safe_ops copied parameters before they were overwritten{where}, because a graph that had saved them was still "
+    "alive, but no backward pass read the copies. To save that memory and time, run any forward pass whose output "
+    "needs no gradient, such as a target network's, under torch.no_grad(), or detach or delete its output before "
+    "the write. parameters='allow' silences this warning."
+)
 _reported: set[str] = set()
+_reported_unread: set[str] = set()
 
 
 class OverwrittenParameterWarning(UserWarning):
@@ -23,13 +30,18 @@ def check_policy(policy: Policy | None) -> None:
         raise ValueError(f"parameters must be 'warn', 'raise' or 'allow', but got {policy!r}")
 
 
-def report(policy: Policy, place: str) -> None:
+def report(policy: Policy, place: str, was_read: bool) -> None:
     if policy == "allow" or (policy == "warn" and place in _reported):
         return
     file, _, number = place.rpartition(":")
     line = int(number or 0)
     source = linecache.getline(file, line).strip()
     where = f" at {place}" + (f" (`{source}`)" if source else "") if place else ""
+    if not was_read:
+        if place not in _reported_unread:
+            _reported_unread.add(place)
+            warnings.warn_explicit(_UNREAD.format(where=where), UserWarning, file or "<unknown>", line)
+        return
     cause = f"A parameter needed for gradient computation has been modified by an inplace operation{where}"
     fix = (
         "This often hides a bug. Usually, either backward() should come before optimizer.step(), or a tensor "

@@ -30,10 +30,6 @@ class Snapshot(Protocol):
 class Native(Protocol):
     """Each op returns None where it has no way to do the work. `kind`, `a` and `b` are an `Activation`."""
 
-    @property
-    def can_watch(self) -> bool:
-        """Whether a saved tensor is copied only when it is overwritten."""
-
     def activate(self, input: Tensor, kind: str, a: float, b: float, inplace: bool, /) -> Tensor | None: ...
 
     def add(self, input: Tensor, other: Tensor, alpha: float, kind: str, inplace: bool, /) -> Tensor | None: ...
@@ -64,10 +60,10 @@ class Native(Protocol):
         more: bool,
         converted: bool,
         settings: object,
-        on_parameter: Callable[[str], None],
+        on_parameter: Callable[[str, bool], None],
         /,
     ) -> Hooks:
-        """The guard's saved-tensor hooks. Backward tells `on_parameter` where a parameter was overwritten."""
+        """The guard's saved-tensor hooks. `on_parameter` hears of a write to a parameter: where, and if it was read."""
 
     def make_delegate(
         self, unpack_hook: Callable[[Any], Tensor], route: bool, unlock: bool, replay: bool, /
@@ -144,6 +140,22 @@ class Extension(Native, Protocol):
 
     def recipe_counts(self) -> dict[str, int]:
         """What has become of this process's recipes. See csrc/recompute/counts.h."""
+
+    def bytes_held(self, device: torch.device, /) -> tuple[int, int]:
+        """What backward holds on a device, each storage counted once: parameters, and all the rest."""
+
+    def judge(
+        self,
+        on_gpu: bool,
+        size: int,
+        elements: int,
+        newly_kept: int,
+        added: tuple[float, float],
+        total: tuple[float, float],
+        may_be_shared: bool,
+        /,
+    ) -> str:
+        """The policy's verdict. Work is given as bytes moved and flops. See csrc/recompute/policy.h."""
 
     def rules(self) -> dict[str, str]:
         """Each operator whose output gets a recipe, with the name of its row in csrc/recompute/rules.cpp."""

@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from support import ACTIVATIONS, HAS_TORCHSCRIPT, assert_same, native, needs_torchscript, node_names
+from support import ACTIVATIONS, HAS_TORCHSCRIPT, assert_same, needs_torchscript, node_names
 from support.ways import assert_agree, build, each_way, images, on_kernels, randomized, scope, step
 
 import safe_ops
@@ -215,8 +215,7 @@ def test_a_graph_module_can_be_converted_and_saved():
     loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
     assert_agree(step(loaded, images()), step(build("stock"), images()))
     assert safe_ops._convert.forward.converted_forward(loaded)
-    if native.can_watch:  # a converted forward routes `+` to carry a recipe on
-        assert "SafeAddBackward" in node_names(loaded(images()))
+    assert "SafeAddBackward" in node_names(loaded(images()))  # a converted forward routes `+` to carry a recipe on
 
 
 @pytest.mark.parametrize("way", ["converted", "patched"])

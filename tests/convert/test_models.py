@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from support import growth, native, needs_watch
+from support import growth, native
 from support.architectures import ARCHITECTURES, CLASSIFIERS, models, timm
 from support.models import memory_shares, results_of
 
@@ -66,11 +66,10 @@ def test_results_match_stock(name, verified, anywhere):
             with growth(native.kernel_calls) as calls, growth(native.rebuilds) as rebuilds:
                 results.append(results_of(model.train(training), x))
             assert (calls() > 0) == (model is not stock)
-            assert (rebuilds() > 0) == (model is not stock and native.can_watch)
+            assert (rebuilds() > 0) == (model is not stock)
         torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=1e-8, atol=1e-8)
 
 
-@needs_watch
 @each_architecture
 @pytest.mark.parametrize("threads", [2], indirect=True)
 def test_memory_is_as_pinned(name, threads):
@@ -86,13 +85,11 @@ def test_the_pins_need_no_more_memory_than_stock_and_much_less_for_classifiers()
 
 
 @pytest.mark.slow
-@needs_watch
 @pytest.mark.parametrize("patched", [False, True], ids=["convert", "patch"])
 def test_mobilenet_v2_needs_well_under_half(patched):
     assert memory_shares(models.mobilenet_v2(), torch.randn(16, 3, 224, 224), patched)[0] <= 0.40
 
 
-@needs_watch
 @pytest.mark.parametrize("trainable", [False, True])
 @pytest.mark.slow
 def test_frozen_batch_norm_needs_less_than_stock(trainable):

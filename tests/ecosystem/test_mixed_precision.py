@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_strides, held_bytes, name_of, needs_watch
+from support import assert_same_strides, held_bytes, name_of
 from support.ways import Block, build, each_way, images, on_kernels, step
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=name_of)
@@ -58,7 +58,6 @@ def test_results_are_about_as_accurate_as_stocks(way, dtype, memory_format):
     assert (errors(way) <= 1.25 * errors("stock")).all()
 
 
-@needs_watch
 @each_half
 @each_format
 @pytest.mark.parametrize("way", ["converted", "patched"])

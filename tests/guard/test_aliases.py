@@ -5,13 +5,12 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CONFLICT, assert_same, growth, leaf, native, needs_watch, rebuilding
+from support import CONFLICT, assert_same, growth, leaf, native, rebuilding
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
 
-pytestmark = needs_watch
 ALIASES = {
     "data": lambda t: t.data,
     "part": lambda t: t.data[1:2],

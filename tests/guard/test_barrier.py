@@ -5,11 +5,10 @@ import threading
 
 import pytest
 import torch
-from support import assert_same, growth, held_bytes, leaf, native, needs_watch
+from support import assert_same, growth, held_bytes, leaf, native
 
 import safe_ops
 
-pytestmark = needs_watch
 SIZE = 1 << 16
 
 

@@ -6,7 +6,7 @@ import inspect
 
 import pytest
 import torch
-from support import CONFLICT, held_bytes, needs_watch, node_names
+from support import CONFLICT, held_bytes, node_names
 from support.ways import Net, assert_agree, build, each_way, images, scope, step
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
@@ -74,7 +74,6 @@ def test_gradients_and_statistics_are_stocks(way, place, saver):
         assert_agree(actual, step(stock.train(training), images(), stock.run))
 
 
-@needs_watch
 @pytest.mark.filterwarnings("ignore::UserWarning")  # the profiler's
 @each_way
 @pytest.mark.parametrize("place", ["block", "round"])

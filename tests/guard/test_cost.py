@@ -5,13 +5,11 @@ import sys
 
 import pytest
 import torch
-from support import CPU, growth, held_bytes, leaf, native, needs_watch
+from support import CPU, growth, held_bytes, leaf, native
 
 import safe_ops
 from safe_ops import functional as F
 from safe_ops._tools import measure
-
-pytestmark = needs_watch
 
 
 def stepwise_lstm(steps):

@@ -4,13 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from support import ACTIVATIONS, assert_same, function_of, growth, module_of, native, needs_watch
+from support import ACTIVATIONS, assert_same, function_of, growth, module_of, native
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-
-pytestmark = needs_watch
 
 
 class Block(nn.Module):

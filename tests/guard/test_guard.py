@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support import CONFLICT, CPU, assert_same, growth, held_bytes, leaf, native, needs_gpu, needs_watch
+from support import CONFLICT, CPU, assert_same, growth, held_bytes, leaf, native, needs_gpu
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -86,7 +86,6 @@ def test_numpy_and_shared_memory_stay_where_they_are():
     assert (array == 2).all()
 
 
-@needs_watch
 def test_nothing_is_copied_without_a_conflict():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 8), torch.nn.ReLU(True))
     optimizer = torch.optim.Adam(model.parameters())
@@ -97,7 +96,6 @@ def test_nothing_is_copied_without_a_conflict():
     assert copied() == 0
 
 
-@needs_watch
 def test_one_copy_serves_every_saver_and_spans_only_what_they_saved():
     data = torch.randn(1000, 4)
     expected = data.clone()
@@ -109,7 +107,6 @@ def test_one_copy_serves_every_saver_and_spans_only_what_they_saved():
     assert_same([seen() for seen in savers], [view(expected) for view in views])
 
 
-@needs_watch
 def test_a_column_is_copied_without_its_gaps():
     data = torch.randn(50, 100)
     expected, seen = data[:, 3].clone(), saving(data[:, 3])
@@ -119,7 +116,6 @@ def test_a_column_is_copied_without_its_gaps():
     assert_same(seen(), expected)
 
 
-@needs_watch
 @pytest.mark.parametrize("name", ["GRU", "LSTM"])
 def test_recurrent_layers_take_no_more_memory(name):
     step = measure.training_step(getattr(torch.nn, name)(64, 64), torch.randn(30, 32, 64))
@@ -164,7 +160,6 @@ def test_weights_that_are_streamed_through_one_buffer(layer):
     torch.testing.assert_close(torch.autograd.grad(h.sum(), x), expected)
 
 
-@needs_watch
 def test_a_tensor_that_is_rebound_and_then_written():
     data = torch.zeros(3)
     seen = saving(data)
@@ -173,7 +168,6 @@ def test_a_tensor_that_is_rebound_and_then_written():
     assert seen().tolist() == [0, 0, 0]
 
 
-@needs_watch
 def test_a_tensor_that_comes_back_in_other_memory_after_its_own_was_freed():
     data = torch.randn(3)
     expected, seen = data.clone(), saving(data)
@@ -207,7 +201,6 @@ def test_rrelu_fills_its_buffer_after_saving_it():
     torch.testing.assert_close(torch.autograd.grad(total, x)[0], (y.cos() * y / x).detach())
 
 
-@needs_watch
 def test_a_mutable_pointer_that_only_reads_costs_no_lasting_copy():
     data = torch.randn(1 << 14)
     expected, seen = data.clone(), saving(data)
@@ -216,7 +209,6 @@ def test_a_mutable_pointer_that_only_reads_costs_no_lasting_copy():
     assert_same(seen(), expected)
 
 
-@needs_watch
 def test_an_unseen_write_that_bumps_the_version_raises():
     data = torch.zeros(3)
     array = data.numpy()
@@ -230,7 +222,6 @@ def test_an_unseen_write_that_bumps_the_version_raises():
         seen()
 
 
-@needs_watch
 @pytest.mark.parametrize("size", [64, 1 << 24])  # the large one comes back at its old address, as zeros
 def test_a_storage_that_is_freed_and_refilled(size):
     data = torch.randn(size)
@@ -392,7 +383,6 @@ def overwrite_a_weight(**options):
     assert_same(x.grad, expected)
 
 
-@needs_watch
 def test_an_overwritten_parameter_warns_once_with_its_line(monkeypatch):
     monkeypatch.setattr(safe_ops._guard.parameters, "_reported", set())
     with pytest.warns(OverwrittenParameterWarning, match=r"lr=1\)\.step\(\).*detach\(\)") as caught:

@@ -8,7 +8,7 @@ import pickle
 
 import pytest
 import torch
-from support import CONFLICT, assert_same, growth, leaf, native, needs_watch
+from support import CONFLICT, assert_same, growth, leaf, native
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -87,7 +87,6 @@ def test_stocks_error_stands_where_a_hook_kept_the_tensor_itself(case, keep):
         loss.backward()
 
 
-@needs_watch
 def test_a_write_that_is_not_seen_coming_is_loud():
     with safe_ops.guard():
         *_kept, loss = hook_and_write(nn.Tanh(), DETACHED["detach"], torch.inference_mode()(torch.zero_), "output")
@@ -175,7 +174,6 @@ def test_a_locked_view_is_not_written_while_a_hook_holds_its_base():
     assert_same(*kept)
 
 
-@needs_watch
 def test_hooks_cost_no_copy_without_a_conflict():
     model, kept = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(True), nn.Linear(4, 4)), []
     for module in model:

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support import growth, leaf, native, needs_watch, node_names
+from support import growth, leaf, native, node_names
 from support.sparing import Reverse
 from torch.utils.checkpoint import checkpoint
 
@@ -106,7 +106,7 @@ def test_with_no_write_the_graph_is_stocks_and_nothing_is_copied(view):
     for context in (contextlib.nullcontext, safe_ops.patch):
         with context(), growth(native.bytes_copied) as copied:
             graphs.append([node_names(each) for each in VIEWS[view](leaf(4, 4, 3) * 2, True, [])])
-    assert graphs[0] == graphs[1] and (copied() == 0 or not native.can_watch)
+    assert graphs[0] == graphs[1] and copied() == 0
 
 
 def test_a_function_whose_inputs_need_no_gradient():
@@ -199,7 +199,6 @@ WRITES_TO_THE_BASE = {
 }
 
 
-@needs_watch
 @pytest.mark.parametrize("write", WRITES_TO_THE_BASE)
 @pytest.mark.parametrize("parts", PARTS)
 def test_the_outputs_of_a_split_outlast_a_write_to_their_base_as_slices_do(parts, write):
@@ -219,7 +218,6 @@ def test_the_outputs_of_a_split_outlast_a_write_to_their_base_as_slices_do(parts
         torch.testing.assert_close(*map(gradient, PARTS[parts]))
 
 
-@needs_watch
 def test_a_write_to_the_base_does_not_part_an_output_of_a_split_from_its_hook():
     x, seen = leaf(4), []
     with safe_ops.patch():
@@ -233,7 +231,6 @@ def test_a_write_to_the_base_does_not_part_an_output_of_a_split_from_its_hook():
     assert [each.tolist() for each in seen] == [[1, 1]] and x.grad.tolist() == [4, 4, 3, 3]
 
 
-@needs_watch
 def test_a_write_to_the_base_of_a_split_harms_nobody_in_silence():
     x, module, kept = leaf(4), torch.nn.Identity(), []
     with safe_ops.patch(), pytest.raises(RuntimeError, match="autograd had not saved it"):
@@ -250,7 +247,6 @@ def test_a_write_to_the_base_of_a_split_harms_nobody_in_silence():
         part.sum()
 
 
-@needs_watch
 def test_outputs_of_a_split_that_are_not_used_again_forbid_nothing():
     def gradient():
         torch.manual_seed(0)

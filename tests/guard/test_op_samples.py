@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, native
+from support import ROOT
 
 PARTS = 2
 
@@ -23,4 +23,4 @@ def test_gradients_survive_a_write_to_every_input_and_output_and_reading_copies_
     found = json.loads(result.stdout.splitlines()[-1])
     print(found["compared"], "samples")
     assert (found["wrong"], found["copying"]) == ([], []) and found["compared"] > 1000
-    assert found["rebuilt"] > 1000 or not native.can_watch
+    assert found["rebuilt"] > 1000

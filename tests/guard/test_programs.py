@@ -57,6 +57,6 @@ def test_each_program_is_right_or_loud(part, threads, any_size, verified, anywhe
     print(len(seeds), "programs:", {name: tally[name] for name in ("conflicts", "rebuilt", "raised")})
     each_mix = min(PROGRAMS, THOROUGH) / PARTS / len(MIXES)
     assert each_mix / 5 < tally["conflicts"] < each_mix * 4 / 5
-    assert tally["rebuilt"] > len(seeds) / 20 or not native.can_watch
+    assert tally["rebuilt"] > len(seeds) / 20
     assert tally["raised"] < len(seeds) / 12
     assert all(tally[step.__name__] for step in VIEWS + LOCKED + OPS + UNSAVED + WRITES)

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 import torch
-from support import CONFLICT, leaf, needs_watch
+from support import CONFLICT, leaf
 
 import safe_ops
 from safe_ops import guard, patch, unpatch
@@ -83,7 +83,7 @@ def test_a_block_undoes_the_plain_calls_inside_it():
     assert is_patched()
 
 
-@pytest.mark.parametrize("first_check", [is_patched, pytest.param(is_guarded, marks=needs_watch)])
+@pytest.mark.parametrize("first_check", [is_patched, is_guarded])
 @pytest.mark.parametrize("make", [patch, guard])
 def test_a_block_that_ends_in_another_thread(make, first_check):
     block, seen = inside(make), []
@@ -163,7 +163,6 @@ def test_real_interrupts_of_a_converted_model():
         signal.signal(signal.SIGALRM, previous)
 
 
-@needs_watch
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("threads", [1], indirect=True)
 def test_a_child_that_is_forked_during_a_copy_can_use_the_guard(threads):

@@ -22,7 +22,6 @@ from support import (
     held_bytes,
     name_of,
     native,
-    needs_watch,
     node_names,
     state_and_gradients,
 )
@@ -255,7 +254,6 @@ def test_a_converted_model_is_synchronized_and_fused(order):
     assert {f"SafeSyncBatchNorm{kind}Backward" for kind in ("Silu", "Hardtanh", "AddRelu")} <= names
 
 
-@needs_watch
 @in_both
 def test_sync_batch_norm_is_recomputed_like_batch_norm():
     x = images(4, 32)
@@ -264,7 +262,6 @@ def test_sync_batch_norm_is_recomputed_like_batch_norm():
     assert held[2] <= 1.01 * held[1] < 0.6 * held[0]
 
 
-@needs_watch
 @in_both
 def test_torchs_converter_keeps_the_saving():
     x, stock, model = images(4, 32), build("stock", depth=3), build("converted", depth=3)
@@ -424,11 +421,9 @@ def test_fsdp2(way):
     whole = build(way.split()[0], depth=2)
     with on_kernels(way), growth(native.bytes_copied) as copied:
         train(whole, whole)
-    if native.can_watch:  # or else everything saved is copied at once
-        assert copied_with_fsdp == copied(), "a copy would undo FSDP's freeing of the parameters"
+    assert copied_with_fsdp == copied(), "a copy would undo FSDP's freeing of the parameters"
 
 
-@needs_watch
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("level", [True, "more"])
 @in_both

@@ -9,7 +9,6 @@ from support import (
     held_bytes,
     leaf,
     native,
-    needs_watch,
     node_names,
     state_and_gradients,
 )
@@ -201,7 +200,6 @@ def test_the_input_may_change_shape_in_place():
 BYTES = 64 * 16 * 256 * 4
 
 
-@needs_watch
 def test_training_keeps_no_output_and_copies_nothing():
     x, module = leaf(64, 16, 256, dtype=torch.float32), nn.BatchNormAct(16)
     with growth(native.bytes_copied) as copied:

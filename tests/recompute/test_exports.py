@@ -5,11 +5,10 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, consume, growth, held_bytes, leaf, native, needs_watch
+from support import assert_same, consume, growth, held_bytes, leaf, native
 
 import safe_ops
 
-pytestmark = needs_watch
 INGREDIENTS = {
     "input": lambda: torch.randn(32, 32, dtype=torch.float64),
     "view_of_an_input": lambda: torch.randn(1024, dtype=torch.float64).view(32, 32),

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from support import growth, native, needs_watch, rebuilding
+from support import growth, native, rebuilding
 from support.families import FAMILIES, model_and_input, need, vision
 from support.models import memory_shares, results_of
 
 import safe_ops
 
-pytestmark = [needs_watch, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.filterwarnings("ignore")]
 each_family = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in ("convnext", "vit") else pytest.mark.slow) for name in FAMILIES]
 )

@@ -13,13 +13,11 @@ from support import (
     held_bytes,
     leaf,
     name_of,
-    needs_watch,
     recipe_events,
 )
 
 import safe_ops
 
-pytestmark = needs_watch
 DROPOUTS = {"noise": lambda x: F.dropout(x, 0.3), "mask": lambda x: torch.native_dropout(x, 0.3, True)[0]}
 
 

@@ -5,12 +5,11 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support import CPU, assert_same, consume, growth, held_bytes, leaf, native, needs_watch, rebuilding, recipe_events
+from support import CPU, assert_same, consume, growth, held_bytes, leaf, native, rebuilding, recipe_events
 
 import safe_ops
 from safe_ops._tools import measure
 
-pytestmark = needs_watch
 SHAPE = (8, 4, 32, 32)
 SIZE = torch.Size(SHAPE).numel() * 8
 
@@ -255,13 +254,13 @@ def test_a_concatenation_may_have_rebuilt_empty_and_repeated_parts():
             assert_same(consume(y)()[0], y.detach())
 
 
-def test_a_tensor_from_another_thread_is_kept():
+def test_a_tensor_from_another_thread_has_its_recipe():
     made = []
     thread = threading.Thread(target=lambda: made.append(patched(lambda: F.gelu(fresh()))))
     thread.start()
     thread.join()
     with safe_ops.patch():
-        assert_same(consume(made[0])(), (made[0].detach(), 0))
+        assert_same(consume(made[0])(), (made[0].detach(), 1))
 
 
 def test_threads_may_run_backward_through_one_graph_together():

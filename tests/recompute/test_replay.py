@@ -9,12 +9,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, assert_same, consume, growth, leaf, native, needs_watch, rebuilding
+from support import ROOT, assert_same, consume, growth, leaf, native, rebuilding
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import safe_ops
 
-pytestmark = [needs_watch, pytest.mark.usefixtures("any_size")]
+pytestmark = [pytest.mark.usefixtures("any_size")]
 WRITES = {
     "in_place": lambda t: t.detach().mul_(2),
     "out": lambda t: torch.neg(t.detach(), out=t.detach()),

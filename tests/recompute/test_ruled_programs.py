@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 import pytest
-from support import needs_watch, recipe_events
+from support import recipe_events
 from support.oracle import assert_right_or_loud, outcome
 from support.programs import OPS, REPLAYED, VIEWS, WRITES
 from support.rules import CHEAP, PRODUCTS
@@ -12,7 +12,7 @@ from support.rules import CHEAP, PRODUCTS
 PROGRAMS = int(os.environ.get("SAFE_OPS_PROGRAMS", "1200"))
 PARTS = 3
 STEPS = [VIEWS, REPLAYED, REPLAYED, OPS, WRITES, WRITES]
-pytestmark = [needs_watch, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")]
 
 
 @pytest.mark.parametrize("threads", [1], indirect=True)

@@ -12,14 +12,13 @@ from support import (
     name_of,
     native,
     needs_gpu,
-    needs_watch,
     recipe_events,
 )
 from support.rules import CHEAP, ON_GPU, PRODUCTS, weights
 
 import safe_ops
 
-pytestmark = [needs_watch, pytest.mark.usefixtures("any_size", "verified")]
+pytestmark = [pytest.mark.usefixtures("any_size", "verified")]
 CALLS = CHEAP | PRODUCTS
 DEVICES = [
     "cpu",
@@ -74,7 +73,7 @@ def test_the_output_is_rebuilt_bit_for_bit(row, dtype, arrange, where, no_kernel
 @needs_gpu
 @pytest.mark.parametrize("row", ON_GPU)
 def test_the_rules_that_only_a_gpu_has(row):
-    if row == ("cudnn_batch_norm" if torch.version.hip else "miopen_batch_norm"):
+    if row.startswith("cudnn" if torch.version.hip else "miopen"):
         pytest.skip("it is for the other kind of GPU")
     check_round_trip(ON_GPU[row], True, dtype=torch.float32, device="cuda")
 

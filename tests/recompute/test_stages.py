@@ -15,13 +15,10 @@ from support import (
     leaf,
     name_of,
     native,
-    needs_watch,
     rebuilding,
 )
 
 import safe_ops
-
-pytestmark = needs_watch
 
 
 @pytest.fixture(autouse=True)

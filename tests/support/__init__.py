@@ -22,7 +22,6 @@ SMOOTH = [row.name for row in TABLE if not row.masked]
 KINKS = {row.name: row.kinks for row in TABLE}
 CONFLICT = "modified by an inplace operation"
 
-needs_watch = pytest.mark.skipif(not native.can_watch, reason="this torch cannot watch a storage")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
@@ -125,10 +124,10 @@ def growth(counter):
 
 @contextlib.contextmanager
 def rebuilding():
-    """Surrounds a step in which backward must rebuild something, on any torch that has recipes."""
+    """Surrounds a step in which backward must rebuild something."""
     with growth(native.rebuilds) as rebuilt:
         yield
-    assert rebuilt() > 0 or not native.can_watch, "nothing was rebuilt"
+    assert rebuilt() > 0, "nothing was rebuilt"
 
 
 @contextlib.contextmanager

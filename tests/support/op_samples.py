@@ -107,7 +107,7 @@ def findings(part, parts, limit):
                 torch.testing.assert_close(actual, expected, equal_nan=True)
             except (AssertionError, RuntimeError) as error:
                 wrong.add(f"{op.full_name}: {str(error)[:150]}")
-            if native.can_watch and copies_needlessly(op, arguments):
+            if copies_needlessly(op, arguments):
                 copying.add(op.full_name)
     return {"compared": compared, "rebuilt": native.rebuilds(), "wrong": sorted(wrong), "copying": sorted(copying)}
 

@@ -10,6 +10,10 @@ def weights(x, *shape):
     return torch.nn.Parameter(values.view(shape))
 
 
+def places(x, *shape):
+    return (torch.arange(torch.Size(shape).numel(), device=x.device) * 3 % 4).view(shape).clone()
+
+
 def at_rank(x, rank):
     return {1: lambda: x.flatten(2), 2: lambda: x, 3: lambda: x.unflatten(1, (2, 2))}[rank]()
 
@@ -53,6 +57,12 @@ CHEAP = {
     "pixel_shuffle": lambda x: F.pixel_shuffle(x, 2),
     "pixel_unshuffle": lambda x: F.pixel_unshuffle(x, 2),
     "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "index_select": lambda x: x.index_select(1, places(x, 6)),
+    "index": lambda x: x[:, places(x, 3), :, places(x, 5, 1)],
+    "gather": lambda x: x.gather(2, places(x, 5, 1).expand(2, 4, 5, 3)),
+    "embedding": lambda x: F.embedding(places(x, 20), weights(x, 4, 16)),
+    "grid_sampler_2d": lambda x: F.grid_sample(x, weights(x, 2, 7, 5, 2), align_corners=False),
+    "grid_sampler_3d": lambda x: F.grid_sample(at_rank(x, 3), weights(x, 2, 3, 4, 5, 3), align_corners=False),
     "native_layer_norm": lambda x: F.layer_norm(x, x.shape[-1:], weights(x, x.shape[-1]), eps=0.1),
     "native_group_norm": lambda x: F.group_norm(x, 2, weights(x, 4), weights(x, 4), eps=0.1),
     "native_batch_norm": lambda x: torch.native_batch_norm(x, weights(x, 4), weights(x, 4), None, None, True, 0.1, 0.1)[
@@ -94,5 +104,6 @@ ON_GPU = {
         0
     ],
     "miopen_batch_norm": lambda x: torch.miopen_batch_norm(x, *[weights(x, 4)] * 2, None, None, True, 0.1, 0.1)[0],
+    "cudnn_grid_sampler": lambda x: torch.cudnn_grid_sampler(x, weights(x, 2, 7, 5, 2)),
     "_fused_rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], weights(x, x.shape[-1])),
 }

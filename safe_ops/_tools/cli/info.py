@@ -51,7 +51,7 @@ def _gpus() -> str:
 def _saved_tensors() -> str:
     if features.why_off("guard"):
         return "kept as on stock"
-    if native.can_watch:
+    if extension:
         return "copied only when overwritten"
     return "copied when saved, which takes more memory than stock, and never recomputed"
 

@@ -1,0 +1,224 @@
+#include "cell.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "../saved/host.h"
+#include "../saved/streams.h"
+#include "ledger.h"
+#include "ref.h"
+
+namespace safe_ops::recompute {
+namespace {
+
+// A chain of recipes is cut at this many paths, which bounds every walk over them.
+constexpr int64_t kMostPaths = 48;
+
+// A search looks at this many readers, or a tensor that is read at every step of a loop would make it quadratic.
+constexpr size_t kFewReaders = 8;
+
+}  // namespace
+
+Cell::Cell(const Tensor& tensor, uint32_t due_bumps)
+    : ledger(Ledger::of(tensor.device())),
+      bytes(tensor.storage().nbytes()),
+      is_parameter(saved::host.is_parameter(tensor)),
+      seal_(std::in_place, tensor, due_bumps) {}
+
+std::shared_ptr<Cell> Cell::on(const Tensor& tensor) {
+  if (!is_ordinary(tensor)) return nullptr;
+  const LedgerLock lock;
+  auto cell = std::static_pointer_cast<Cell>(saved::Seal::note_on(tensor));
+  return cell && cell->seal_->is_on(tensor) && cell->seal_->has_same_version() ? cell : nullptr;
+}
+
+std::shared_ptr<Cell> Cell::of(const Tensor& tensor) {
+  const LedgerLock lock;
+  if (auto found = on(tensor)) return found;
+  auto cell = std::make_shared<Cell>(tensor, 0);
+  cell->seal_->leave_note(cell);
+  return cell;
+}
+
+std::shared_ptr<Cell> Cell::written(const Tensor& tensor, std::shared_ptr<Recipe> recipe, uint32_t due_bumps) {
+  if (!is_ordinary(tensor) || !fills_storage(tensor) || may_change_unseen(tensor)) return nullptr;
+  const LedgerLock lock;
+  auto cell = std::make_shared<Cell>(tensor, due_bumps);
+  cell->seal_->leave_note(cell);
+  cell->is_unexported = true;
+  cell->output = {Layout::like(tensor), saved::Geometry::of(tensor), saved::current_stream(tensor.device())};
+  if (!recipe) return cell;
+  for (Ingredient& ingredient : recipe->ingredients) {
+    if (ingredient.is_followed && cell->paths_ + ingredient.cell->paths_ > kMostPaths) {
+      ingredient.is_followed = false;
+      ingredient.cell->end_chain();
+    }
+    if (ingredient.is_lost()) {
+      cell->lacks_reliable_ingredient = ingredient.is_unreliable();
+      return cell;
+    }
+    if (ingredient.is_followed) cell->paths_ += ingredient.cell->paths_;
+  }
+  cell->recipe = std::move(recipe);
+  count(Event::Made);
+  return cell;
+}
+
+// The seal is asked last, so that its answer holds for the memory that is returned.
+c10::Storage Cell::memory() const {
+  c10::Storage found = seal_->storage();
+  return found && seal_->is_intact() ? std::move(found) : c10::Storage();
+}
+
+Tensor Cell::tensor() const {
+  c10::Storage found = memory();
+  return found ? output->geometry.in(std::move(found), seal_->counter()) : Tensor();
+}
+
+void Cell::drop(std::vector<std::shared_ptr<Ref>> inputs) {
+  inputs_ = std::move(inputs);
+  work_ = recipe->work;
+  for (auto input = inputs_.begin(); input != inputs_.end(); ++input) {
+    const Cell& from = *(*input)->cell_;
+    const auto is_same = [&](const auto& earlier) { return earlier->cell_.get() == &from; };
+    if (from.form() == Form::Dropped && std::none_of(inputs_.begin(), input, is_same)) work_ += from.work_;
+  }
+  for (Ref* reader : readers_) {
+    if (reader->role_ == Ref::Role::Node) reader->note_dropped();
+  }
+  account();
+}
+
+void Cell::keep(const Tensor& values) {
+  if (form() != Form::Dropped) return;
+  if (!seal_->is_on(values) || !seal_->is_intact()) move_to(values);
+  std::vector<std::shared_ptr<saved::Watch>> watches;  // all are made first, since that may fail
+  for (const Ref* reader : readers_) watches.push_back(reader->watch_on(values));
+  auto watch = watches.begin();
+  for (Ref* reader : readers_) {
+    (*watch)->note_filled_on(filled_on_);
+    reader->watch_ = std::move(*watch++);
+  }
+  inputs_.clear();
+  cache_.reset();
+  original_.reset();
+  account();
+}
+
+// In the last pass its ingredients can then go before the node makes its gradients. In an earlier one they may stand
+// beside it only if what is saved elsewhere makes up for them.
+bool Cell::is_kept_once_rebuilt() const {
+  if (torch::autograd::get_current_graph_task_id() < 0) return false;
+  return !torch::autograd::get_current_graph_task_keep_graph() ||
+         (ledger.saving() < saving_ && !policy::is_negligible(burden(), bytes));
+}
+
+void Cell::serve(const Tensor& values) {
+  if (form() != Form::Dropped) return;
+  if (node_readers_ > 1) cache(values);
+  if (!seal_->is_intact()) move_to(values);
+  if (--waiting_ > 0) return;
+  cache_.reset();
+  account();
+}
+
+void Cell::cache(const Tensor& values) {
+  if (form() != Form::Dropped || cache_) return;
+  if (!seal_->is_intact()) move_to(values);
+  cache_ = saved::Watch::make_exact(values);
+  cache_->note_filled_on(saved::current_stream(values.device()));
+  waiting_ = node_readers_;
+  account();
+}
+
+// Whoever saves the rebuilt tensor, as a pass that is to be differentiated does, then finds this same cell.
+void Cell::move_to(const Tensor& values) {
+  seal_.emplace(values);
+  seal_->leave_note(weak_from_this());
+  filled_on_ = saved::current_stream(values.device());
+}
+
+// An ingredient's bytes are shared out among the cells that are rebuilt from it, in proportion to theirs.
+double Cell::burden(bool unowned) const {
+  double sum = 0;
+  for (const auto& input : inputs_) {
+    const Cell& from = *input->cell_;
+    if (from.node_readers_ > 0 || from.is_parameter) continue;
+    const bool is_dropped = from.form() == Form::Dropped;
+    if (unowned && (from.shape_readers_ > 0 || (!is_dropped && from.seal_->has_owners()))) continue;
+    sum += (is_dropped ? from.burden(unowned) : from.bytes) * bytes / from.dependent_bytes_;
+  }
+  return sum;
+}
+
+void Cell::add_dependents(std::vector<std::shared_ptr<Cell>>& found) const {
+  if (node_readers_ > 0 || (readers_.size() > kFewReaders && policy::is_negligible(bytes, dependent_bytes_))) return;
+  for (const Ref* reader : readers_) {
+    auto dependent = reader->dependent_.lock();
+    if (!dependent) continue;
+    dependent->node_readers_ > 0 ? found.push_back(std::move(dependent)) : dependent->add_dependents(found);
+  }
+}
+
+std::shared_ptr<saved::Watch> Cell::exact_watch(const saved::Geometry& view) const {
+  auto reader = readers_.rbegin();
+  for (size_t i = 0; i < std::min(readers_.size(), kFewReaders); ++i, ++reader) {
+    if ((*reader)->is_exact_ && (*reader)->geometry_ == view) return (*reader)->watch_;
+  }
+  return nullptr;
+}
+
+void Cell::end_chain() {
+  ends_chain_ = true;
+  if (form() == Form::Unread) recipe.reset();
+}
+
+bool Cell::is_made_from(const Cell& other) const {
+  return recipe && std::any_of(recipe->ingredients.begin(), recipe->ingredients.end(), [&](const Ingredient& each) {
+           return each.cell.get() == &other || (each.is_followed && each.cell->is_made_from(other));
+         });
+}
+
+std::shared_ptr<saved::Watch> Cell::cast_of() const {
+  if (form() != Form::Dropped || !recipe->only_casts) return nullptr;
+  return recipe->ingredients[0].origin == Ingredient::Origin::Parameter ? inputs_[0]->watch_
+                                                                        : inputs_[0]->cell_->cast_of();
+}
+
+void Cell::add(Ref& reader) {
+  if (reader.role_ != Ref::Role::Recipe) ledger.add_node();
+  if (reader.role_ == Ref::Role::Shape) return void(++shape_readers_);
+  reader.place_ = readers_.insert(readers_.end(), &reader);
+  node_readers_ += reader.role_ == Ref::Role::Node;
+  dependent_bytes_ += reader.dependent_bytes_;
+  account();
+}
+
+void Cell::remove(Ref& reader) {
+  if (reader.role_ != Ref::Role::Recipe) ledger.remove_node();
+  if (reader.role_ == Ref::Role::Shape) return void(--shape_readers_);
+  readers_.erase(reader.place_);
+  node_readers_ -= reader.role_ == Ref::Role::Node;
+  dependent_bytes_ -= reader.dependent_bytes_;
+  if (readers_.empty()) {
+    inputs_.clear();
+    cache_.reset();
+    original_.reset();
+    if (ends_chain_) recipe.reset();
+  } else if (node_readers_ == 0 && !is_parameter) {
+    ledger.note_orphan(*this);
+  }
+  account();
+}
+
+void Cell::account() {
+  const bool takes_memory = form() == Form::Kept || cache_;
+  const int64_t now = is_parameter ? 0 : (node_readers_ > 0) * bytes - takes_memory * bytes;
+  ledger.add_saving(now - std::exchange(saving_, now));
+}
+
+bool fills_storage(const Tensor& tensor) {
+  return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
+}  // namespace safe_ops::recompute

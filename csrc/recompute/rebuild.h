@@ -1,0 +1,41 @@
+// Computing a dropped cell's values again.
+#pragma once
+
+#include "cell.h"
+
+namespace safe_ops::recompute {
+
+// Make it with the ledgers' lock held, and run it once, without. It holds all that it needs, so cells may change form
+// in between. Each step is computed once, however many read it, and is freed after the last of them.
+class Rebuild {
+ public:
+  // `to_keep` says that the cell is then to be kept. What only it needs can then go as soon as that has been read.
+  Rebuild(Cell& cell, bool to_keep);
+  Tensor run();
+
+ private:
+  struct Input {
+    std::shared_ptr<saved::Watch> watch;
+    size_t step = 0;  // if there is no watch
+  };
+
+  struct Step {
+    std::shared_ptr<Cell> cell;
+    std::shared_ptr<const Recipe> recipe;  // null if the values are at hand
+    c10::SmallVector<Input, 3> inputs;
+    std::shared_ptr<saved::Watch> cache;
+    Tensor values, original;
+    std::optional<c10::Stream> filled_on;
+    int64_t readers = 0;        // in this rebuild, that have yet to read it
+    int64_t other_readers = 0;  // which will want it again
+    bool is_spent = true;       // nothing will need its ingredients again
+    bool may_wait = false;      // for those
+  };
+
+  size_t add(Cell& cell);
+  void compute(Step& step);
+
+  c10::SmallVector<Step, 2> steps_;  // each after those that it reads
+};
+
+}  // namespace safe_ops::recompute
