@@ -214,8 +214,9 @@ void Ledger::end_step() {
 }
 
 bool Ledger::has_room_for(int64_t bytes) const {
+  const int64_t held = saved::bytes_held(device).others;
   return torch::autograd::get_current_graph_task_id() >= 0 &&
-         policy::has_room(held_before_backward_ - saved::bytes_held(device).others, bytes);
+         policy::has_room(held_before_backward_ - held, held, bytes);
 }
 
 }  // namespace safe_ops::recompute

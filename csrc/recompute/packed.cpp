@@ -16,6 +16,8 @@ constexpr int64_t kGather = int64_t(0x8040201008040201), kLowBits = 0x0101010101
 
 constexpr int64_t kMostParts = 8, kSmallestPart = 1 << 12;  // elements
 
+constexpr int64_t kLargestPlane = INT32_MAX / 2;
+
 using saved::flat;
 
 class Bits final : public Recipe {
@@ -52,13 +54,16 @@ class WindowIndices final : public Recipe {
 
   Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override {
     const Tensor indices = layout.empty();
+    const Tensor table = at::arange(-1, UINT8_MAX, at::TensorOptions(at::kInt).device(layout.device()));  // of offsets
     const auto all = radices();
+    for (auto radix = all.rbegin(); radix != all.rend(); ++radix) {
+      table.add_(table.div(radix->second, "trunc"), radix->first - radix->second);
+    }
+    table.select(0, 0).fill_(-kLargestPlane);
     in_parts(inputs[0], indices, [&](const Tensor& codes, const Tensor& corner) {
-      const Tensor offsets = codes.to(at::kInt).sub_(1);
-      for (auto radix = all.rbegin(); radix != all.rend(); ++radix) {
-        offsets.add_(offsets.div(radix->second, "trunc"), radix->first - radix->second);
-      }
-      return offsets.add_(corner).masked_fill_(codes.logical_not(), 0);
+      const Tensor places = codes.to(at::kInt);
+      const Tensor offsets = table.index_select(0, flat(places, places.numel(), at::kInt));
+      return offsets.as_strided(places.sizes(), places.strides()).add_(corner).clamp_min_(0);
     });
     return indices;
   }
@@ -152,7 +157,7 @@ Packed pack_window_indices(const Tensor& indices, c10::ArrayRef<Window> window) 
     cells *= WindowIndices::span(side);
     plane *= side.input + WindowIndices::span(side);
   }
-  if (cells > UINT8_MAX || plane > INT32_MAX) return {};
+  if (cells > UINT8_MAX || plane > kLargestPlane) return {};
   const saved::DirectDispatch direct;
   auto recipe = std::make_shared<WindowIndices>(window);
   Tensor codes = recipe->encode(indices);

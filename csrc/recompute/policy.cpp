@@ -32,6 +32,9 @@ constexpr double kNegligible = 16;
 // Backward must have freed this many times a tensor's size before it is cached, since gradients need room too.
 constexpr int64_t kRoom = 4;
 
+// Once is enough for a tensor that is this many times smaller than all that is held.
+constexpr int64_t kSlight = 64;
+
 bool is_affordable(const Offer& offer, double freed) {
   const Prices& prices = kPrices[int(offer.hardware)];
   const auto fits = [&](const Work& work, double bytes) {
@@ -75,8 +78,8 @@ bool is_losing(double burden, int64_t bytes) {
   return burden > bytes + 1;
 }
 
-bool has_room(int64_t freed, int64_t bytes) {
-  return freed >= kRoom * bytes;
+bool has_room(int64_t freed, int64_t held, int64_t bytes) {
+  return freed >= (bytes * kSlight <= held ? 1 : kRoom) * bytes;
 }
 
 }  // namespace safe_ops::recompute::policy

@@ -54,7 +54,7 @@ bool is_worth_pinning(const Offer& offer);
 bool is_losing(double burden, int64_t bytes);
 
 // Whether a rebuilt ingredient may stay in memory for its next reader, when backward has freed that much so far.
-bool has_room(int64_t freed, int64_t bytes);
+bool has_room(int64_t freed, int64_t held, int64_t bytes);
 
 }  // namespace policy
 }  // namespace safe_ops::recompute
