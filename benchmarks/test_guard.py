@@ -53,6 +53,20 @@ def test_a_converted_mlp(time_against_stock, report):
     report("converted MLP: time", time_against_stock(steps, rounds=101)[OURS], "at most 1.35")
 
 
+def test_refilling_a_storage(report):
+    """As FSDP and offloading do. It should take no longer in a larger graph."""
+
+    def seconds(layers):
+        weights, x = [nn.Parameter(torch.eye(32)) for _ in range(layers)], torch.randn(32, 32, requires_grad=True)
+        with safe_ops.patch():
+            for weight in weights:
+                x = (x @ weight).tanh()
+        storages = (weight.untyped_storage() for weight in weights)
+        return measure.seconds(lambda: next(storages).resize_(0).resize_(4096), torch.device("cpu"), calls=200)
+
+    report("refilling a saved storage, with 5,000 layers against 500: time", seconds(5000) / seconds(500), "1")
+
+
 def serve_timings(connection, has_had_a_scope):
     if has_had_a_scope:
         with safe_ops.patch():

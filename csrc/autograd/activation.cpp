@@ -11,10 +11,7 @@ namespace {
 
 // Whether the running pass will execute a node, on the gradient from one edge alone, and show that gradient to no one.
 bool runs_unobserved(const compat::NodePtr& node) {
-  if (node.use_count() != 1 || !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty() ||
-      !node->pre_hooks().empty() || !node->post_hooks().empty()) {
-    return false;
-  }
+  if (node.use_count() != 1 || compat::has_hooks(*node) || !node->retains_grad_hooks().empty()) return false;
   const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
   const auto found = plan.find(node.get());
   return plan.empty() || (found != plan.end() && found->second.needed_ && !found->second.captures_);

@@ -25,21 +25,25 @@ Tensor normalize_again(const Normalization& source, const Tensor& input, const T
   return y;
 }
 
-// A pass that is to be differentiated saves it, and so it gets its recipe.
-Tensor output_again(const Normalization& source, const Tensor& input, const Tensor& constants) {
-  Tensor y = normalize_again(source, input, constants, {}, {});
-  if (at::GradMode::is_enabled() && saved::recomputing()) {
-    auto x = recompute::Ingredient::of(input, /*borrowed=*/1);
-    recompute::Ledger::offer(
-        y, recompute::Stages::normalizing(source.layout, source.shape, std::move(x), constants).finish());
-  }
-  return y;
-}
-
 }  // namespace
 
 Tensor Normalization::output() const {
-  return output_again(*this, input.peek(), constants.get());
+  return output(input.peek(), constants.get());
+}
+
+// A pass that is to be differentiated saves the output. So that gets its recipe, and the next such pass shares it.
+Tensor Normalization::output(const Tensor& x, const Tensor& numbers) const {
+  if (!at::GradMode::is_enabled()) return normalize_again(*this, x, numbers, {}, {});
+  if (const recompute::LedgerLock lock; latest_output) {
+    if (Tensor earlier = latest_output->tensor(); earlier.defined()) return earlier;
+  }
+  Tensor y = normalize_again(*this, x, numbers, {}, {});
+  recompute::Stages stages;
+  if (saved::recomputing())
+    stages = recompute::Stages::normalizing(layout, shape, recompute::Ingredient::of(x, /*borrowed=*/1), numbers);
+  const recompute::LedgerLock lock;
+  latest_output = recompute::Ledger::offer(y, std::move(stages).finish());
+  return y;
 }
 
 Tensor Normalization::mask(const Activation& act) const {
@@ -83,7 +87,7 @@ variable_list NormBackward::backward(const variable_list& gradients) {
   const Tensor& dy = gradients[0];
   if (auto ahead = ahead_.extract(torch::autograd::get_current_graph_task_id())) {
     TORCH_CHECK(
-        dy.is_same(ahead.mapped().token) && tensor_pre_hooks().empty() && pre_hooks().empty() && post_hooks().empty(),
+        dy.is_same(ahead.mapped().token) && !compat::has_hooks(*this),
         "safe_ops: a hook was put on a norm's output after backward had begun to pass it. Register it earlier.");
     return std::move(ahead.mapped().gradients);
   }
@@ -174,9 +178,9 @@ variable_list NormBackward::differentiable(const Unpacked& kept, const Tensor& d
     State bare{state_.name, state_.layout, state_.shape, {}, state_.training, state_.eps, false, /*has_input=*/true};
     bare.weight_sizes = state_.weight_sizes;
     bare.bias_sizes = state_.bias_sizes;
-    const auto source = bare.source = std::make_shared<const Normalization>(
+    bare.source = std::make_shared<const Normalization>(
         Normalization{state_.layout, state_.shape, Kept::shared(kept.input), Kept::owned(kept.constants)});
-    evidence = output_again(*source, kept.input, kept.constants);
+    evidence = state_.source->output(kept.input, kept.constants);
     edge_list edges(next_edges().begin(), next_edges().begin() + kResidual);
     connect(compat::make_node<NormBackward>(std::move(edges), std::move(bare)), evidence, /*overwritten=*/false);
     if (state_.has_residual) evidence = evidence.add(with_history(kept.residual, kResidual));

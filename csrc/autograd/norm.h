@@ -20,9 +20,11 @@ struct Normalization {
   Shape shape;
   Kept input;  // unless backward has no need of it
   Kept constants;
+  mutable std::shared_ptr<recompute::Cell> latest_output = {};  // under the ledgers' lock
 
   // These run the forward kernel, since other arithmetic could put an element on the other side of a kink.
   Tensor output() const;
+  Tensor output(const Tensor& x, const Tensor& numbers) const;  // from the two above, unpacked
   Tensor mask(const Activation& act) const;
 };
 

@@ -49,6 +49,10 @@ inline bool is_custom_function(const Node& node) {
   return std::strstr(type, "PyNode") || std::strstr(type, "CppNode");
 }
 
+inline bool has_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
 // The Python object of a TensorImpl or StorageImpl, or null. Needs no GIL.
 template <class Impl>
 PyObject* python_object(Impl* impl) {

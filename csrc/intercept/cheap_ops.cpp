@@ -1,4 +1,4 @@
-// Puts a kernel below autograd for each operator that has a rule, on any device. An output is therefore tagged before
+// Puts a kernel below autograd for each operator that has a rule, on any device. An output gets its recipe before
 // the operator's own node saves it, and after that node has saved the inputs.
 #include "../compat/callback.h"
 #include "../recompute/rules.h"

@@ -70,6 +70,7 @@ class UnreadKernel final : public c10::OperatorKernel {
     if (!at::GradMode::is_enabled() || !saved::recomputing() || is_intercepted()) return nullptr;
     const Tensor& tensor = values[argument_].toTensor();
     if (!is_ordinary(tensor) || int64_t(tensor.nbytes()) < recompute::smallest_tagged) return nullptr;
+    if (!tensor.is_cpu() && !tensor.is_cuda()) return nullptr;  // max-pooling on MPS, for one, does read it
     if (saved::host.is_parameter(tensor) || (trained_ && values[*trained_].toTensor().requires_grad())) return nullptr;
     // The hook could not tell one use of it from another, nor from those of forward-mode AD.
     for (size_t i = 0; i < values.size(); ++i) {

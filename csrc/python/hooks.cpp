@@ -76,7 +76,7 @@ void reopen(const saved::Scope& scope) {
   if (!at::GradMode::is_enabled() || !hooks.stack.empty() || hooks.disabled_error_message) return;
   const auto node = torch::autograd::get_current_node();
   const auto* wrapper = dynamic_cast<torch::autograd::CopySlices*>(node.get());
-  if (!node || !node->post_hooks().empty() || compat::is_custom_function(wrapper ? *wrapper->fn : *node)) return;
+  if (!node || compat::has_hooks(*node) || compat::is_custom_function(wrapper ? *wrapper->fn : *node)) return;
   const py::gil_scoped_acquire locked;
   at::SavedTensorDefaultHooks::push_hooks({Py_NewRef(scope.pack), getPyInterpreter()},
                                           {Py_NewRef(scope.unpack), getPyInterpreter()});

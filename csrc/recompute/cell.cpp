@@ -150,6 +150,16 @@ double Cell::burden(bool unowned) const {
   return sum;
 }
 
+int64_t Cell::largest_step() const {
+  int64_t largest = 0;
+  for (const auto& input : inputs_) {
+    const Cell& from = *input->cell_;
+    if (from.form() == Form::Dropped && !from.is_saved_by_stock())
+      largest = std::max({largest, from.bytes, from.largest_step()});
+  }
+  return largest;
+}
+
 void Cell::add_dependents(std::vector<std::shared_ptr<Cell>>& found) const {
   if (node_readers_ > 0 || (readers_.size() > kFewReaders && policy::is_negligible(bytes, dependent_bytes_))) return;
   for (const Ref* reader : readers_) {

@@ -51,6 +51,9 @@ class Cell : public std::enable_shared_from_this<Cell> {
   // would be alive on stock too.
   double burden(bool unowned = false) const;
 
+  // The bytes of the largest tensor that its rebuild passes through, and that stock would not have kept.
+  int64_t largest_step() const;
+
   // Adds the dropped cells that nodes read and that are rebuilt from this one, if it could be a burden to them.
   void add_dependents(std::vector<std::shared_ptr<Cell>>& found) const;
 

@@ -17,7 +17,7 @@ constexpr size_t kMostOverlaps = 16;
 
 // The newest overlap may exceed stock's memory for this many reviews, in which its tensor is saved and let go. Backward
 // will have that tensor's gradient at the same place, which is larger.
-constexpr uint64_t kPatience = 8;
+constexpr uint64_t kPatience = 3;
 
 constexpr size_t kMostRefused = 4;
 
@@ -106,7 +106,7 @@ std::shared_ptr<Cell> Ledger::next_loser() {
     list.pop_back();
     if (!cell) continue;
     if (&list == &suspects_) {
-      if (policy::is_losing(cell->burden(), cell->bytes)) return cell;
+      if (policy::is_losing(cell->burden(), cell->largest_step(), cell->bytes)) return cell;
       continue;
     }
     std::vector<std::shared_ptr<Cell>> dependents;

@@ -53,10 +53,11 @@ bool Plan::is_followed(const Cell& cell) const {
 bool Plan::costs_nothing(const Recipe& recipe, const Ingredient& ingredient) const {
   const Cell& cell = *ingredient.cell;
   if (is_fresh(cell)) return true;
-  // An optimizer's step would copy a whole table for the sake of a few of its rows.
+  // A write, as by `max_norm`, would copy a whole table for the sake of a few of its rows.
   if (ingredient.origin == Ingredient::Origin::Parameter)
-    return !recipe.only_picks || policy::counts_as_free(cell.bytes, root_.bytes, /*in_graph=*/true);
+    return !recipe.only_picks || policy::counts_as_free(cell.bytes, root_.bytes, /*in_graph=*/cell.is_saved_by_stock());
   if (cell.form() != Form::Kept) return false;
+  // If the op recorded no node, whatever has saved its input is no part of the graph that will hold the recipe.
   const bool in_graph = std::any_of(recipe.ingredients.begin(), recipe.ingredients.end(),
                                     [](const Ingredient& each) { return each.requires_grad; });
   return ingredient.origin == Ingredient::Origin::Private || policy::counts_as_free(cell.bytes, root_.bytes, in_graph);

@@ -32,8 +32,8 @@ constexpr double kNegligible = 16;
 // Backward must have freed this many times a tensor's size before it is cached, since gradients need room too.
 constexpr int64_t kRoom = 4;
 
-// Once is enough for a tensor that is this many times smaller than all that is held.
-constexpr int64_t kSlight = 64;
+// Half of that is enough for a tensor that is this many times smaller than all that is held.
+constexpr int64_t kSlight = 32;
 
 bool is_affordable(const Offer& offer, double freed) {
   const Prices& prices = kPrices[int(offer.hardware)];
@@ -60,7 +60,6 @@ bool allows_step(int64_t step_bytes, int64_t bytes) {
   return step_bytes <= kLargestStep * bytes;
 }
 
-// If the op recorded no node, whatever has saved its input is no part of the graph that will hold the recipe.
 bool counts_as_free(int64_t ingredient_bytes, int64_t bytes, bool in_graph) {
   return ingredient_bytes <= (in_graph ? kLargestFree : 1) * bytes;
 }
@@ -74,12 +73,12 @@ bool is_worth_pinning(const Offer& offer) {
 }
 
 // The extra byte allows for the rounding of shares.
-bool is_losing(double burden, int64_t bytes) {
-  return burden > bytes + 1;
+bool is_losing(double burden, int64_t largest_step, int64_t bytes) {
+  return burden > bytes + 1 || !allows_step(largest_step, bytes);
 }
 
 bool has_room(int64_t freed, int64_t held, int64_t bytes) {
-  return freed >= (bytes * kSlight <= held ? 1 : kRoom) * bytes;
+  return freed >= (bytes * kSlight <= held ? kRoom / 2 : kRoom) * bytes;
 }
 
 }  // namespace safe_ops::recompute::policy

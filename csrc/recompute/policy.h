@@ -40,7 +40,8 @@ bool is_within_reach(const Offer& offer);
 // Whether a rebuild may pass through a tensor of this size that stock would not have kept.
 bool allows_step(int64_t step_bytes, int64_t bytes);
 
-// Whether an ingredient that something else keeps costs nothing. `in_graph` is false if its op recorded no node.
+// Whether an ingredient that something else keeps costs nothing. `in_graph` says that this is the
+// graph which will hold the recipe.
 bool counts_as_free(int64_t ingredient_bytes, int64_t bytes, bool in_graph);
 
 // Whether an ingredient is small enough to be pinned or copied on the chance that it is needed, as a norm's weights
@@ -50,8 +51,9 @@ bool is_negligible(double ingredient_bytes, double bytes);
 // Whether the ingredients are worth their memory while nothing has saved the tensor yet.
 bool is_worth_pinning(const Offer& offer);
 
-// Whether a dropped tensor is better kept after all, given its share of what is kept only for recipes.
-bool is_losing(double burden, int64_t bytes);
+// Whether a dropped tensor is better kept after all, given its share of what is kept only for recipes, and
+// the largest step of its rebuild that stock would not have kept.
+bool is_losing(double burden, int64_t largest_step, int64_t bytes);
 
 // Whether a rebuilt ingredient may stay in memory for its next reader, when backward has freed that much so far.
 bool has_room(int64_t freed, int64_t held, int64_t bytes);

@@ -28,6 +28,7 @@ std::shared_ptr<Ref> Ref::make(Role role, saved::Geometry geometry) {
 }
 
 std::shared_ptr<Ref> Ref::save(const Tensor& tensor, bool recompute, bool exact) {
+  saved::Watch::drop_needless_copies();
   const bool has_cell = is_ordinary(tensor);
   if (has_cell && recompute) Ledger::of(tensor.device()).review();
   const LedgerLock lock;
@@ -96,6 +97,7 @@ void Ref::note_kept(Cell& cell) {
 }
 
 std::shared_ptr<Ref> Ref::to_shape(const Tensor& tensor) {
+  saved::Watch::drop_needless_copies();
   const LedgerLock lock;
   auto ref = make(Role::Shape, saved::Geometry::of(tensor));
   ref->join(Cell::of(tensor));
@@ -160,16 +162,19 @@ Tensor Ref::read(bool for_owner) {
   return geometry_.in(values);
 }
 
-// Memory that is never filled takes no time, and it lasts only while the node runs. Anyone else who may be looking, as
-// through `grad_fn._saved_input`, must not take its contents for the tensor's.
+// Any memory will do for the node. Some that is never filled takes no time, and lasts only while the node runs. Anyone
+// else who may be looking, as through `grad_fn._saved_input`, must not take its contents for the tensor's.
 Tensor Ref::blank() const {
+  const auto node = torch::autograd::get_current_node();
+  const bool is_observed = !node || compat::has_hooks(*node);
   const LedgerLock lock;
-  if (c10::Storage memory = cell_->memory()) return geometry_.in(std::move(memory), cell_->seal().counter());
+  c10::Storage memory = is_observed ? cell_->memory() : cell_->seal().storage();
+  if (memory && int64_t(memory.nbytes()) >= cell_->bytes)
+    return geometry_.in(std::move(memory), cell_->seal().counter());
   const saved::DirectDispatch direct;
   const Tensor made =
       at::empty_strided(geometry_.sizes, geometry_.strides, at::device(cell_->ledger.device).dtype(geometry_.dtype));
-  const auto node = torch::autograd::get_current_node();
-  if (!node || !node->pre_hooks().empty() || !node->post_hooks().empty() || !node->tensor_pre_hooks().empty()) {
+  if (is_observed) {
     const bool has_nan = made.is_floating_point() || made.is_complex();
     saved::flat(made, made.storage().nbytes() / made.element_size(), made.scalar_type()).fill_(has_nan ? NAN : 0);
   }

@@ -46,7 +46,7 @@ constexpr Rule kRules[] = {
     {"gather", Rule::Picks, 1.5},
     {"embedding", Rule::Picks, 1.5},
     {"grid_sampler_2d", Rule::Picks, 4},
-    {"grid_sampler_3d", Rule::Picks, 6},
+    {"grid_sampler_3d", Rule::Picks, 5},
     {"cudnn_grid_sampler", Rule::Picks, 4},
     // Norms.
     {"native_layer_norm", Rule::Plain, 1.5},

@@ -27,6 +27,7 @@ Tensor Loan::lend(const Tensor& tensor) {
   is_state_ = root_of(tensor).is_leaf();
   // Hooks tell parameters apart by their type, so those go as they are, with the version check alone.
   if (tensor.requires_grad() && tensor.is_leaf()) return tensor;
+  Watch::drop_needless_copies();
   auto watch = Watch::make(tensor);
   watch->never_release();
   watch_ = watch;

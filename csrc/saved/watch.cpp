@@ -48,7 +48,6 @@ Watch::~Watch() {
 }
 
 std::shared_ptr<Watch> Watch::make(const Tensor& tensor, bool parameter) {
-  drop_needless_copies();
   if (auto shared = is_ordinary(tensor) ? find(tensor) : nullptr) return shared;
   auto watch = std::make_shared<Watch>(tensor);
   watch->parameter_ = parameter;
@@ -250,7 +249,7 @@ std::string Watch::place_of_write() const {
 Tensor Watch::read(bool exact) {
   Lock held = lock_barriers();
   const std::shared_ptr<Watch> copy = copy_;
-  was_read_ = true;
+  was_read_ = copy != nullptr;
   const bool changed = overwritten();
   const bool in_conflict = copy && is_in_conflict(), released = state_ == State::Released;
   const bool untouched = state_ == State::Armed && times_armed_ == 1 && barrier_->is_up();

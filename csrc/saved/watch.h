@@ -29,6 +29,10 @@ class Watch final : public std::enable_shared_from_this<Watch> {
   // The same, for a recipe's ingredient, which stock may not have saved. `alias` is of `root`, or of that `view` of it.
   static std::shared_ptr<Watch> make_unsaved(const Tensor& alias, WeakTensor root, WeakTensor view, bool parameter);
 
+  // Call when a node saves a tensor. This thread's earlier mutable accesses are over by then, and have moved the
+  // version if they wrote.
+  static void drop_needless_copies();
+
   // The barrier's callback, which makes the armed watches of a storage copy. Call it without the lock.
   static void before_write(c10::StorageImpl* storage);
 
@@ -69,7 +73,6 @@ class Watch final : public std::enable_shared_from_this<Watch> {
   bool start();
   static std::shared_ptr<Watch> on_copy(const Copy& copy);
   static std::shared_ptr<Watch> find(const Tensor& tensor);  // one that guards this very tensor at its present values
-  static void drop_needless_copies();
   void drop_needless_copy();
   bool is_view() const { return view_._unsafe_get_target() != c10::UndefinedTensorImpl::singleton(); }
   Tensor rebound_root() const;
@@ -92,8 +95,8 @@ class Watch final : public std::enable_shared_from_this<Watch> {
   std::atomic<bool> follows_leaf_;  // stock's saver would hold the tensor itself
   bool parameter_ = false;
   bool unsaved_ = false;
-  bool was_read_ = false;
-  bool exact_ = false;  // something calls get()
+  bool was_read_ = false;  // since it was copied
+  bool exact_ = false;     // something calls get()
 
   State state_ = State::Unwatchable;
   Barrier* barrier_ = nullptr;  // unless Unwatchable or Released

@@ -6,7 +6,7 @@ import inspect
 
 import pytest
 import torch
-from support import CONFLICT, held_bytes, node_names
+from support import CONFLICT, held_bytes, native, node_names
 from support.ways import Net, assert_agree, build, each_way, images, scope, step
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
@@ -67,11 +67,18 @@ class Saving(Net):
 @pytest.mark.parametrize("place", ["block", "method", "round"])
 @pytest.mark.parametrize("saver", SAVERS)
 def test_gradients_and_statistics_are_stocks(way, place, saver):
+    """The stem has a conflict, and our kernels run inside the saver wherever no dispatch mode keeps them out."""
     stock, model = (build(each, Saving, saver=saver, place=place) for each in ("stock", way))
+    stock.stem.extend([torch.nn.Tanh(), torch.nn.ReLU()])
+    model.stem.extend([torch.nn.Tanh(), (safe_ops.nn if way == "modules" else torch.nn).ReLU(inplace=place != "round")])
+    counts, norm = [], model.blocks[0].norm
+    norm.register_forward_pre_hook(lambda *_: counts.append(native.kernel_calls()))
+    norm.register_forward_hook(lambda *_: counts.append(native.kernel_calls()))
     for training in (True, False):
         with scope(way):
             actual = step(model.train(training), images(), model.run)
         assert_agree(actual, step(stock.train(training), images(), stock.run))
+    assert counts[1] - counts[0] == (saver != "selective")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # the profiler's

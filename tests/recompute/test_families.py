@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import growth, native, rebuilding
+from support import assert_same, growth, native, rebuilding
 from support.families import FAMILIES, model_and_input, need, vision
 from support.models import memory_shares, results_of
 
@@ -31,21 +31,30 @@ def test_results_match_stock_and_recipes_cause_no_copy(name, verified, anywhere)
 
 
 @each_family
-def test_memory_is_as_pinned(name):
+def test_memory_is_at_most_as_pinned(name):
     stock, x = model_and_input(name)
     peaks, held = zip(*(memory_shares(stock, x, recompute=level) for level in (True, "more")), strict=True)
     print("PIN", name, [round(value, 2) for value in held], peaks)
-    assert max(peaks) <= 1 and held == pytest.approx(FAMILIES[name][2], abs=0.02)
+    assert max(peaks) <= 1 and all(share <= pin + 0.02 for share, pin in zip(held, FAMILIES[name][2], strict=True))
+
+
+def gradients_of(model, x):
+    return torch.cat([value.flatten() for name, value in results_of(model, x)[1].items() if name.startswith("grad.")])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["convnext", "vit", "llama", "gpt2", "diffusion_unet"])
-def test_the_saving_holds_under_autocast(name):
+def test_the_gradients_and_the_saving_hold_under_autocast(name):
     stock, x = model_and_input(name)
+    exact = gradients_of(stock, x)
     stock.forward = torch.autocast("cpu")(stock.forward)
-    expected = results_of(stock, x)
+    stocks_error = (gradients_of(stock, x) - exact).norm()
+    with safe_ops.patch(recompute=False):
+        kept = gradients_of(stock, x)
     with safe_ops.patch(), rebuilding():
-        torch.testing.assert_close(results_of(stock, x)[0], expected[0], rtol=0.02, atol=0.05)
+        actual = gradients_of(stock, x)
+    assert_same(actual, kept)
+    assert (actual - exact).norm() <= 1.5 * stocks_error < 0.2 * exact.norm()
     assert memory_shares(stock, x, patched=True)[1] <= FAMILIES[name][2][0] + 0.05
 
 

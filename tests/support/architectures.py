@@ -22,7 +22,6 @@ TORCHVISION = [
     "squeezenet1_1",
 ]
 TIMM = ["resnetv2_18", "cs3darknet_s", "ghostnet_050", "repvgg_a0", "dla34", "tf_efficientnetv2_b0", "mobilevit_xxs"]
-CLASSIFIERS = TORCHVISION + TIMM
 
 
 class Detector(torch.nn.Module):

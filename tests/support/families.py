@@ -21,7 +21,8 @@ def monai(name, **options):
 def language(name, **options):
     def make():
         library = need("transformers")
-        sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 50}
+        # As in real ones, the products sum over too many terms to be replayed, and a head is 64 wide.
+        sizes = {"hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 50}
         special = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
         return library.AutoModel.from_config(library.AutoConfig.for_model(name, **sizes, **special, **options))
 
@@ -48,7 +49,7 @@ def diffusion(name, *conditions, **options):
     return lambda: Diffusion(name, *conditions, **options)
 
 
-llama = language("llama", intermediate_size=172)
+llama = language("llama", intermediate_size=688)
 STEP, SMALL_UNET = torch.tensor([10] * 4), {"block_out_channels": (16, 32), "norm_num_groups": 4, "layers_per_block": 1}
 BLOCKS = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
 CROSS = {
@@ -61,7 +62,7 @@ DIT = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 3, "sam
 DYNAMIC = {"kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2] * 2, "filters": (8, 16, 32)}
 IMAGES, VOLUMES, TOKENS = (4, 3, 64, 64), (2, 1, 24, 24, 24), (8, 64)
 
-# Each with its input's shape, and what its forward pass holds as a share of stock's, by default and with "more".
+# Each with its input's shape, and the most that its forward pass may hold as a share of stock's, by default and with "more".
 FAMILIES = {
     "vgg": (lambda: vision("vgg11")().features, IMAGES, (0.65, 0.39)),
     "inception": (vision("googlenet", init_weights=False, aux_logits=False), IMAGES, (0.33, 0.26)),
@@ -69,9 +70,9 @@ FAMILIES = {
     "convnextv2": (timm("convnextv2_atto"), IMAGES, (0.32, 0.07)),
     "group_norm": (timm("resnet10t", norm_layer="groupnorm1", drop_path_rate=0.2), IMAGES, (0.48, 0.40)),
     "nfnet": (timm("test_nfnet"), IMAGES, (0.61, 0.29)),
-    "vit": (timm("vit_tiny_patch16_224", img_size=64, depth=3, attn_drop_rate=0.1), IMAGES, (0.61, 0.25)),
-    "quick_gelu": (timm("vit_tiny_patch16_224", img_size=64, depth=3, act_layer="quick_gelu"), IMAGES, (0.5, 0.31)),
-    "eva": (timm("eva02_tiny_patch14_224", img_size=56, depth=3), (4, 3, 56, 56), (0.52, 0.43)),
+    "vit": (timm("vit_small_patch16_224", img_size=64, depth=3, attn_drop_rate=0.1), IMAGES, (0.61, 0.25)),
+    "quick_gelu": (timm("vit_small_patch16_224", img_size=64, depth=3, act_layer="quick_gelu"), IMAGES, (0.5, 0.31)),
+    "eva": (timm("eva02_small_patch14_224", img_size=56, depth=3), (4, 3, 56, 56), (0.52, 0.43)),
     "swin": (
         timm("swin_tiny_patch4_window7_224", img_size=64, depths=(2, 2), embed_dim=48, num_heads=(3, 6)),
         IMAGES,
@@ -96,8 +97,8 @@ FAMILIES = {
     "llama": (llama, TOKENS, (0.56, 0.13)),
     "lora": (lora, TOKENS, (0.44, 0.28)),
     "gpt2": (language("gpt2"), TOKENS, (0.35, 0.23)),
-    "bert": (language("bert", intermediate_size=256), TOKENS, (0.48, 0.09)),
-    "gemma": (language("gemma2", intermediate_size=256, head_dim=16, num_key_value_heads=2), TOKENS, (0.47, 0.12)),
+    "bert": (language("bert", intermediate_size=1024), TOKENS, (0.48, 0.09)),
+    "gemma": (language("gemma2", intermediate_size=1024, head_dim=64, num_key_value_heads=2), TOKENS, (0.47, 0.12)),
 }
 
 

@@ -59,7 +59,7 @@ CHEAP = {
     "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
     "index_select": lambda x: x.index_select(1, places(x, 6)),
     "index": lambda x: x[:, places(x, 3), :, places(x, 5, 1)],
-    "gather": lambda x: x.gather(2, places(x, 5, 1).expand(2, 4, 5, 3)),
+    "gather": lambda x: x.gather(1, places(x, 5, 1, 1).expand(2, 5, *x.shape[2:])),
     "embedding": lambda x: F.embedding(places(x, 20), weights(x, 4, 16)),
     "grid_sampler_2d": lambda x: F.grid_sample(x, weights(x, 2, 7, 5, 2), align_corners=False),
     "grid_sampler_3d": lambda x: F.grid_sample(at_rank(x, 3), weights(x, 2, 3, 4, 5, 3), align_corners=False),

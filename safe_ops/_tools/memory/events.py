@@ -9,7 +9,7 @@ ROLES = "roles"  # the tensors of modules and optimizers have been listed. The a
 FREED = "freed"  # a storage from before the profile has gone. The argument is its index
 BACKWARD, BACKWARD_ENDS = "backward", "done"
 STEP = "step"  # a training step has ended
-WHY = "why"  # from csrc/recompute/slot.cpp. The argument is an address, and a reason follows
+WHY = "why"  # from csrc/recompute/ref.cpp. The argument is an address, and a reason follows
 
 
 def mark(what: str, argument: int = 0) -> None:
