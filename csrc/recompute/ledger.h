@@ -48,7 +48,8 @@ class Ledger {
   void note_dropped(Cell& cell);              // a node has saved it
   void note_refused(Cell& cell, bool may_change);
 
-  // The cells that were last kept for want of a gain. An ingredient that is saved at all usually is within a few ops.
+  // The cells that were last kept for want of a kept ingredient. An ingredient that is saved at all usually is within a
+  // few ops.
   c10::SmallVector<std::shared_ptr<Cell>, 4> refused() const;
 
  private:

@@ -58,7 +58,7 @@ std::shared_ptr<Ref> Ref::save(const Tensor& tensor, bool recompute, bool exact)
   count(verdict);
   if (verdict == Event::KeptAnyway) return ref;
   mark(*cell, name_of(verdict));
-  cell->ledger.note_refused(*cell, /*may_change=*/verdict == Event::NoGain);
+  cell->ledger.note_refused(*cell, /*may_change=*/verdict == Event::NoGain || verdict == Event::TooCostly);
   note_kept(*cell);
   return ref;
 }

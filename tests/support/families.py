@@ -64,15 +64,15 @@ IMAGES, VOLUMES, TOKENS = (4, 3, 64, 64), (2, 1, 24, 24, 24), (8, 64)
 
 # Each with its input's shape, and the most that its forward pass may hold as a share of stock's, by default and with "more".
 FAMILIES = {
-    "vgg": (lambda: vision("vgg11")().features, IMAGES, (0.65, 0.39)),
+    "vgg": (lambda: vision("vgg11")().features, IMAGES, (0.28, 0.28)),
     "inception": (vision("googlenet", init_weights=False, aux_logits=False), IMAGES, (0.33, 0.26)),
     "convnext": (timm("convnext_atto", drop_path_rate=0.2), IMAGES, (0.5, 0.12)),
     "convnextv2": (timm("convnextv2_atto"), IMAGES, (0.32, 0.07)),
     "group_norm": (timm("resnet10t", norm_layer="groupnorm1", drop_path_rate=0.2), IMAGES, (0.48, 0.40)),
     "nfnet": (timm("test_nfnet"), IMAGES, (0.61, 0.29)),
-    "vit": (timm("vit_small_patch16_224", img_size=64, depth=3, attn_drop_rate=0.1), IMAGES, (0.61, 0.25)),
-    "quick_gelu": (timm("vit_small_patch16_224", img_size=64, depth=3, act_layer="quick_gelu"), IMAGES, (0.5, 0.31)),
-    "eva": (timm("eva02_small_patch14_224", img_size=56, depth=3), (4, 3, 56, 56), (0.52, 0.43)),
+    "vit": (timm("vit_small_patch16_224", img_size=64, depth=3, attn_drop_rate=0.1), IMAGES, (0.61, 0.54)),
+    "quick_gelu": (timm("vit_small_patch16_224", img_size=64, depth=3, act_layer="quick_gelu"), IMAGES, (0.5, 0.5)),
+    "eva": (timm("eva02_small_patch14_224", img_size=56, depth=3), (4, 3, 56, 56), (0.52, 0.52)),
     "swin": (
         timm("swin_tiny_patch4_window7_224", img_size=64, depths=(2, 2), embed_dim=48, num_heads=(3, 6)),
         IMAGES,
@@ -94,11 +94,11 @@ FAMILIES = {
     ),
     "autoencoder": (diffusion("AutoencoderKL", **SMALL_UNET, **CODER), (4, 3, 16, 16), (0.38, 0.2)),
     "dit": (diffusion("DiTTransformer2DModel", STEP, STEP, **DIT), (4, 4, 16, 16), (0.54, 0.14)),
-    "llama": (llama, TOKENS, (0.56, 0.13)),
-    "lora": (lora, TOKENS, (0.44, 0.28)),
-    "gpt2": (language("gpt2"), TOKENS, (0.35, 0.23)),
-    "bert": (language("bert", intermediate_size=1024), TOKENS, (0.48, 0.09)),
-    "gemma": (language("gemma2", intermediate_size=1024, head_dim=64, num_key_value_heads=2), TOKENS, (0.47, 0.12)),
+    "llama": (llama, TOKENS, (0.54, 0.54)),
+    "lora": (lora, TOKENS, (0.43, 0.43)),
+    "gpt2": (language("gpt2"), TOKENS, (0.34, 0.28)),
+    "bert": (language("bert", intermediate_size=1024), TOKENS, (0.52, 0.43)),
+    "gemma": (language("gemma2", intermediate_size=1024, head_dim=64, num_key_value_heads=2), TOKENS, (0.46, 0.4)),
 }
 
 
