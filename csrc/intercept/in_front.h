@@ -41,7 +41,7 @@ void announce_writes(const c10::OperatorHandle& op, const torch::jit::Stack& sta
 bool activate_in_inference(const c10::OperatorHandle& op, torch::jit::Stack& stack);  // false leaves the call to stock
 void observe_readers(torch::Library& below);
 void observe_writers(torch::Library& below);
-void observe_unread();
+void observe_unread(bool writers);
 void observe_views();
 void route_stock_ops();
 

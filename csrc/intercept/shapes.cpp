@@ -71,14 +71,14 @@ void observe_shape_changes() {
     }
     observe_readers(below);
     observe_writers(below);
+    observe_unread(/*writers=*/true);  // their index may be empty, as below
     return register_in_front([](torch::Library& m) {
       for (const char* name :
            {"as_strided_", "squeeze_", "squeeze_.dim", "squeeze_.dims", "t_", "transpose_", "unsqueeze_"}) {
         m.impl(name, torch::CppFunction::makeFromBoxedFunction<&reshape>());
       }
       // Their index may be empty. Under patch() and convert, every other write is treated alike.
-      for (const char* name : {"index_add_", "index_copy_", "index_put_", "scatter_.src", "scatter_.value",
-                               "scatter_add_", "scatter_reduce_.two"}) {
+      for (const char* name : {"index_put_", "scatter_.src", "scatter_.value", "scatter_add_", "scatter_reduce_.two"}) {
         m.impl(name, torch::CppFunction::makeFromBoxedFunction<&around_write>());
       }
       m.impl("_unsafe_view", &shared_counter_view);

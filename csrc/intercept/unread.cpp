@@ -87,7 +87,7 @@ class UnreadKernel final : public c10::OperatorKernel {
 
 }  // namespace
 
-void observe_unread() {
+void observe_unread(bool writers) {
   std::vector<std::pair<c10::OperatorHandle, const Unread*>> found;
   for (const c10::OperatorName& full : c10::Dispatcher::singleton().getAllOpNames()) {
     if (full.getNamespace() != "aten") continue;
@@ -97,7 +97,8 @@ void observe_unread() {
     const auto row =
         std::find_if(std::begin(kUnread), std::end(kUnread), [&](auto& each) { return each.name == name; });
     const auto op = row == std::end(kUnread) ? std::nullopt : c10::Dispatcher::singleton().findSchema(full);
-    if (op && op->schema().is_mutable() == in_place && op->hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
+    if (op && in_place == writers && op->schema().is_mutable() == in_place &&
+        op->hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
         !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
       found.emplace_back(*op, row);
   }

@@ -56,7 +56,7 @@ void observe_writes() {
     observe_shape_changes();
     route_stock_ops();
     observe_views();
-    observe_unread();
+    observe_unread(/*writers=*/false);
     std::vector<c10::OperatorHandle> found;
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
       const auto op = c10::Dispatcher::singleton().findSchema(name);

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 
 import pytest
 import torch
@@ -194,7 +195,8 @@ def debugged(function, x):
 @pytest.mark.parametrize("way", ["converted", "patched"])
 @pytest.mark.parametrize("outer", [selective, debugged])
 @pytest.mark.parametrize("place", ["block", "method"])
-def test_a_checkpoint_inside_one_that_has_a_dispatch_mode(way, outer, place):
+def test_a_checkpoint_inside_one_that_has_a_dispatch_mode(way, outer, place, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("LoggingTensor"), "handlers", [])  # pytest's cannot format debug's records
     stock, model = (build(each, Saving, saver="nonreentrant", place=place) for each in ("stock", way))
     with scope(way):
         actual = step(model, images(), functools.partial(outer, model))

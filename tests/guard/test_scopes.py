@@ -187,3 +187,11 @@ def test_a_child_that_is_forked_during_a_copy_can_use_the_guard(threads):
     finally:
         stop.set()
         thread.join()
+
+
+def test_no_kernel_of_ours_displaces_another():
+    """PyTorch would warn of that, at a user's first step."""
+    with safe_ops.patch(recompute="more"):
+        tables = [torch._C._dispatch_dump(name) for name in torch._C._dispatch_get_all_op_names()]
+    ours = [line for table in tables for line in table.splitlines() if "csrc/intercept/" in line]
+    assert len(ours) > 1000 and [line for line in ours if "(inactive)" in line] == []

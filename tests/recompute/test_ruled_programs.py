@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 import pytest
+import torch
 from support import recipe_events
 from support.oracle import assert_right_or_loud, outcome
 from support.programs import OPS, REPLAYED, VIEWS, WRITES
@@ -30,4 +31,6 @@ def test_each_program_is_right(part, threads, any_size, verified, request, anywh
             tally.update({"rebuilt", *ours[2]})
     print(len(seeds), "programs,", tally["rebuilt"], "of which rebuilt something")
     assert tally["rebuilt"] > len(seeds) * 3 / 4
-    assert [row for row in CHEAP | PRODUCTS if not tally[row]] == []
+    # Older versions have no second derivative for grid_sample, and the programs take one.
+    missing = {row for row in CHEAP | PRODUCTS if not tally[row]}
+    assert missing <= (set() if torch.__version__ >= "2.14" else {"grid_sampler_2d", "grid_sampler_3d"})
