@@ -62,7 +62,7 @@ DIT = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 3, "sam
 DYNAMIC = {"kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2] * 2, "filters": (8, 16, 32)}
 IMAGES, VOLUMES, TOKENS = (4, 3, 64, 64), (2, 1, 24, 24, 24), (8, 64)
 
-# Each with its input's shape, and the most that its forward pass may hold as a share of stock's, by default and with "more".
+# Each with its input's shape, and the most of stock's that its forward pass may hold, by default and with "more".
 FAMILIES = {
     "vgg": (lambda: vision("vgg11")().features, IMAGES, (0.28, 0.28)),
     "inception": (vision("googlenet", init_weights=False, aux_logits=False), IMAGES, (0.33, 0.26)),
