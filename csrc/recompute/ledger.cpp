@@ -155,12 +155,16 @@ Ledger::Overlaps::iterator Ledger::call_off(Overlaps::iterator overlap) {
 
 void Ledger::begin_overlap(Cell& cell, const std::vector<Tensor>& pinned) {
   end_overlap(cell);
+  if (overlaps_.size() == kMostOverlaps) {
+    // Some last long and have nothing to lose, as autocast's cached weights do.
+    const auto has_no_stake = [](const Overlap& each) {
+      return each.pins.empty() ? each.cell->burden() == 0 : each.cell->form() != Cell::Form::Unread;
+    };
+    const auto idle = std::find_if(overlaps_.begin(), overlaps_.end(), has_no_stake);
+    call_off(idle == overlaps_.end() ? overlaps_.begin() : idle);
+  }
   Overlap& added = overlaps_.emplace_back(Overlap{cell.shared_from_this(), {}, reviews_});
   for (const Tensor& tensor : pinned) added.pins.emplace_back(tensor);
-  if (overlaps_.size() <= kMostOverlaps) return;
-  const auto has_pins = [](const Overlap& each) { return !each.pins.empty(); };
-  const auto oldest = std::find_if(overlaps_.begin(), std::prev(overlaps_.end()), has_pins);
-  call_off(&*oldest == &added ? overlaps_.begin() : oldest);
 }
 
 void Ledger::end_overlap(const Cell& cell) {

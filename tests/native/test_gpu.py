@@ -168,8 +168,10 @@ OPS = {
 def test_an_op_launches_no_kind_of_kernel_that_its_checks_have_not(emulator, dtype):
     """No block runs here: a check only has to launch its kernels, and does that once however often it is asked."""
     emulator.most_blocks, asked, covered = standin.NO_BLOCKS, set(), {}
-    shapes = [(2, 4, 96, 96), (3, 5, 97, 97), (64, 4, 3, 1), (3, 12, 3, 1), (101, 37), (4, 1, 3, 3)]
+    shapes = [(2, 4, 96, 96), (3, 5, 97, 97), (64, 4, 3, 1), (3, 12, 3, 1), (101, 37), (13, 37), (4, 1, 3, 3)]
     for shape, op, odd in itertools.product(shapes, OPS, ["nothing", "input", "gradient"]):
+        if shape == (101, 37) and op.startswith("group_norm"):  # so many tiny planes go to stock's kernel
+            continue
         native.before_each_family("cpu", lambda *use: asked.add(gpu.Use(*use)) or True)
         asked.clear()
         x, dy = (torch.zeros(shape, dtype=dtype) for _ in range(2))
