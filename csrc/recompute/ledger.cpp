@@ -15,9 +15,9 @@ namespace {
 // Every review looks at each overlap. Most end within a few operators.
 constexpr size_t kMostOverlaps = 16;
 
-// The newest overlap may exceed stock's memory for this many reviews, in which its tensor is saved and let go. Backward
-// will have that tensor's gradient at the same place, which is larger.
-constexpr uint64_t kPatience = 3;
+// The newest overlap may exceed stock's memory for this many reviews: while its tensor waits to be saved, and then to
+// be let go. By then backward is sure to have that tensor's gradient at the same place, which is larger.
+constexpr uint64_t kPinnedPatience = 3, kDroppedPatience = 8;
 
 constexpr size_t kMostRefused = 4;
 
@@ -140,7 +140,8 @@ void Ledger::review_overlaps() {
   for (auto each = overlaps_.end(); each != overlaps_.begin(); excesses.pop_back()) {
     --each;
     const double excess = excesses.back();
-    if (excess == 0 || (std::exchange(is_newest, false) && reviews_ - each->began_at < kPatience)) continue;
+    const uint64_t patience = each->pins.empty() ? kDroppedPatience : kPinnedPatience;
+    if (excess == 0 || (std::exchange(is_newest, false) && reviews_ - each->began_at < patience)) continue;
     excess <= left ? void(left -= excess) : void(each = call_off(each));
   }
 }

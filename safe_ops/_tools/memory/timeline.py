@@ -69,6 +69,7 @@ class Timeline:
         self._last_node = {call: sequence for sequence, call in sorted(recorder.calls.of_node.items())}
         self._phase = "between"
         self._running: Call | None = None
+        self._ending: Call | None = None  # it has recorded its last node
         self._pending: frozenset[Call] = frozenset()
         self._restart()
         for event in recorder.events:
@@ -88,6 +89,7 @@ class Timeline:
         self.calls: dict[Call, None] = {}  # those that backward has reached, last first
 
     def _take(self, event: Event) -> None:
+        self._end_call(event)
         if event.device == self.device:
             self._allocate(event) if event.size > 0 else self._release(event.address, event)
         elif mark := events.read(event):
@@ -128,7 +130,15 @@ class Timeline:
             if call is not before:
                 self._note_inputs(call)
             if sequence == self._last_node[call]:
-                self._running, self._pending = None, self._pending | {call}
+                self._ending = call
+
+    def _end_call(self, event: Event) -> None:
+        """A call lasts through its last operator, and through the releases that follow, such as autocast's."""
+        if not self._ending or (event.device is not None and event.size < 0):
+            return
+        in_last = any(span.sequence == self._last_node[self._ending] for span in event.within)
+        if not in_last and (event.device is not None or events.read(event)):
+            self._running, self._pending, self._ending = None, self._pending | {self._ending}, None
 
     def _note_inputs(self, call: Call) -> None:
         for (device, address), size in call.inputs.items():
