@@ -20,6 +20,10 @@ bool is_mask(const Tensor& evidence) {
   return evidence.scalar_type() == at::kByte;
 }
 
+bool suits_kernel(const Activation& act, const Layout& layout, const Tensor& dy) {
+  return has_kernel(dy) && dy.scalar_type() == layout.scalar_type() && is_checked(dy, act.kind);
+}
+
 Tensor with_kernel(const Activation& act, const Layout& layout, const Tensor& evidence, const Tensor& dy) {
   const at::NoGradGuard unrecorded;
   // An output that tells has the input's sign.
@@ -66,7 +70,7 @@ class MaskBackward final : public Function {
 
 Tensor masked(const Activation& act, const Layout& layout, const Tensor& evidence, const Tensor& dy,
               const Edge& saved) {
-  if (has_kernel(dy) && dy.scalar_type() == layout.scalar_type() && is_checked(dy, act.kind)) {
+  if (suits_kernel(act, layout, dy)) {
     Tensor dx = with_kernel(act, layout, evidence, dy);
     if (!at::GradMode::is_enabled() || !(dy.requires_grad() || saved.is_valid())) return dx;
     edge_list edges{torch::autograd::impl::gradient_edge(dy), saved};
@@ -102,7 +106,7 @@ Tensor mask_from(const Tensor& evidence, const Layout& layout, const Activation&
 }
 
 Tensor gate(Function& node, const Activation& act, const Layout& layout, const Tensor& evidence, const Tensor& dy) {
-  if (is_smooth(act.kind) && is_native(dy) && dy.scalar_type() == layout.scalar_type() && is_checked(dy, act.kind))
+  if (is_smooth(act.kind) && !at::GradMode::is_enabled() && suits_kernel(act, layout, dy))
     return with_kernel(act, layout, evidence, dy);
   const Tensor& input = evidence;
   switch (act.kind) {

@@ -47,8 +47,12 @@ Tensor Normalization::output(const Tensor& x, const Tensor& numbers) const {
 }
 
 Tensor Normalization::mask(const Activation& act) const {
+  return mask(act, input.peek(), constants.get());
+}
+
+Tensor Normalization::mask(const Activation& act, const Tensor& x, const Tensor& numbers) const {
   Tensor bits = layout.empty_mask();
-  normalize_again(*this, input.peek(), constants.get(), act, bits);
+  normalize_again(*this, x, numbers, act, bits);
   return bits;
 }
 
@@ -163,10 +167,7 @@ NormForm NormBackward::form() const {
 }
 
 Tensor NormBackward::mask_of(const Unpacked& kept) const {
-  if (kept.mask.defined()) return kept.mask;
-  Tensor mask = state_.layout.empty_mask();
-  normalize_again(*state_.source, kept.input, kept.constants, state_.act, mask);
-  return mask;
+  return kept.mask.defined() ? kept.mask : state_.source->mask(state_.act, kept.input, kept.constants);
 }
 
 // The activation goes first, by itself, so that each of the two keeps what stock's node for it would.

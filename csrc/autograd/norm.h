@@ -26,6 +26,7 @@ struct Normalization {
   Tensor output() const;
   Tensor output(const Tensor& x, const Tensor& numbers) const;  // from the two above, unpacked
   Tensor mask(const Activation& act) const;
+  Tensor mask(const Activation& act, const Tensor& x, const Tensor& numbers) const;
 };
 
 class NormBackward final : public Function {

@@ -50,7 +50,8 @@ void Ledger::before_node() {
   const bool is_first = std::exchange(saved::this_thread().latest_backward, running) != running;
   if (running < 0) return;
   c10::SmallVector<Ledger*, 2> due;
-  if (const LedgerLock lock; is_first) {
+  if (is_first) {
+    const LedgerLock lock;  // of its own, so that what this lets go has left before the count below
     for (Ledger& ledger : ledgers) ledger.end_step();
   }
   {
@@ -142,7 +143,11 @@ void Ledger::review_overlaps() {
     const double excess = excesses.back();
     const uint64_t patience = each->pins.empty() ? kDroppedPatience : kPinnedPatience;
     if (excess == 0 || (std::exchange(is_newest, false) && reviews_ - each->began_at < patience)) continue;
-    excess <= left ? void(left -= excess) : void(each = call_off(each));
+    if (excess <= left) {
+      left -= excess;
+    } else {
+      each = call_off(each);
+    }
   }
 }
 

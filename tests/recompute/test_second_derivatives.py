@@ -58,7 +58,11 @@ def test_a_gradient_penalty_takes_no_more_than_on_stock(norm, activation, passes
 @pytest.mark.parametrize("norm", NORMS)
 def test_its_gradients_are_stocks(norm, activation, verified, anywhere):
     stock, x = critic(norm, activation).double(), leaf(2, 16, 8, 8)
-    actual = step(safe_ops.convert(copy.deepcopy(stock)), x, passes=2)
+    model = safe_ops.convert(copy.deepcopy(stock))
+    names = node_names(penalty(model, x))
+    assert ("SafeNormBackwardBackward" in names) == (norm != "none")
+    assert ("SafeMaskBackward" in names) == ("relu" in activation)
+    actual = step(model, x, passes=2)
     for ours, theirs in zip(actual, step(stock, x, passes=2), strict=True):
         torch.testing.assert_close(*(torch.zeros(16).double() if g is None else g for g in (ours, theirs)))
 
