@@ -1,12 +1,14 @@
 // What a back end computes. This header and the kernels behind it know nothing of PyTorch.
 //
-// All tensors of one call are dense, non-empty, and share one dtype and one order in memory. A pointer is
-// aligned to its element and no further. "Real" is the type of the arithmetic and of all per-channel state:
+// But for a program's, all tensors of one call are dense, non-empty, and share one dtype and one order in memory. A
+// pointer is aligned to its element and no further. "Real" is the type of the arithmetic and of all per-channel state:
 // double for Dtype::Double, float otherwise.
 #pragma once
 
 #include "math/activations.h"
 #include "math/integers.h"
+#include "math/program.h"
+#include "math/windows.h"
 
 namespace safe_ops {
 
@@ -128,6 +130,16 @@ struct Loss {
 // The first two are kept apart because their sum would round badly for large logits. A mean divides by the shares.
 enum LossRow { kLargest, kLogSum, kLoss, kShare, kLossRows };
 
+// Over the last two dimensions of a contiguous [planes, height, width] array.
+struct MaxPool {
+  Dtype dtype = Dtype::Float;
+  int64_t planes = 1;
+  Window height, width;
+  const void* x = nullptr;
+  void* y = nullptr;
+  int64_t* indices = nullptr;
+};
+
 constexpr int kScratchAlignment = 64;
 
 // Scratch memory on the tensors' device. It lasts for the work that one call queues.
@@ -156,6 +168,10 @@ struct Backend {
   // out = [mean by channel, sum of squared deviations by channel, values per channel]
   virtual void moments(Dtype dtype, Shape shape, const void* x, double* out, Workspace& workspace) const = 0;
   virtual void loss(const Loss& call, Workspace& workspace) const = 0;
+  virtual void program(const Program& call, Workspace& workspace) const = 0;
+  virtual void code_windows(const WindowCodes& call, Workspace& workspace) const = 0;
+  // False if it has no such kernel, because stock's is as good.
+  virtual bool max_pool(const MaxPool&, Workspace&) const { return false; }
 
  protected:
   ~Backend() = default;

@@ -7,17 +7,6 @@
 #include "gate.h"
 
 namespace safe_ops::autograd {
-namespace {
-
-// Whether the running pass will execute a node, on the gradient from one edge alone, and show that gradient to no one.
-bool runs_unobserved(const compat::NodePtr& node) {
-  if (node.use_count() != 1 || compat::has_hooks(*node) || !node->retains_grad_hooks().empty()) return false;
-  const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
-  const auto found = plan.find(node.get());
-  return plan.empty() || (found != plan.end() && found->second.needed_ && !found->second.captures_);
-}
-
-}  // namespace
 
 Chain Chain::below(const Tensor& tensor) {
   if (tensor.is_view() || saved::under_other_hooks()) return {};

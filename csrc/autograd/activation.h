@@ -2,6 +2,7 @@
 #pragma once
 
 #include "norm.h"
+#include "pointwise.h"
 
 namespace safe_ops::autograd {
 
@@ -21,11 +22,11 @@ struct Chain {
 };
 
 // Edges: input.
-class ActivationBackward : public Function {
+class ActivationBackward : public Pointwise {
  public:
   // `kept` is the mask if the activation has one, else its input.
   ActivationBackward(edge_list&& edges, const Activation& act, Layout layout, Kept kept, Chain chain)
-      : Function(std::move(edges)),
+      : Pointwise(std::move(edges)),
         act_(act),
         chain_(std::move(chain)),
         layout_(std::move(layout)),
@@ -39,7 +40,16 @@ class ActivationBackward : public Function {
     act_ = reading_output(act_);
   }
 
+  bool is_fusable() const override {
+    return suits_programs(act_.kind) && !chain_.norm && kept_.ref() && safe_ops::is_fusable(layout_.scalar_type());
+  }
+
  protected:
+  Symbol derivative(size_t, Symbol dy, Saved saved) const override {
+    return dy.writer->apply(Op::Gate, {saved(kept_.ref()), dy}, at::kFloat, act_.kind);
+  }
+
+  int reads() const override { return 1; }
   variable_list backward(const variable_list& gradients) override;
   bool release() override;
 

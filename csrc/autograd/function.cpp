@@ -1,5 +1,7 @@
 #include "function.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "../recompute/ledger.h"
 
 namespace safe_ops::autograd {
@@ -22,7 +24,7 @@ variable_list Function::apply(variable_list&& gradients) {
   if (scope_) saved::host.reopen(*scope_);
   for (const auto& claim : claims_) claim->check();
   const bool has_any = std::any_of(gradients.begin(), gradients.end(), [](const Tensor& dy) { return dy.defined(); });
-  return has_any ? backward(gradients) : variable_list(num_outputs());
+  return has_any ? backward(gradients) : backward_of_nothing();
 }
 
 Tensor with_history(const Tensor& tensor, const torch::autograd::Edge& edge) {
@@ -30,6 +32,14 @@ Tensor with_history(const Tensor& tensor, const torch::autograd::Edge& edge) {
   Tensor variable = torch::autograd::make_variable(tensor, edge);
   torch::autograd::impl::set_version_counter(variable, torch::autograd::impl::version_counter(tensor));
   return variable;
+}
+
+bool runs_unobserved(const compat::NodePtr& node, int64_t edges) {
+  if (int64_t(node.use_count()) != edges || compat::has_hooks(*node) || !node->retains_grad_hooks().empty())
+    return false;
+  const auto& plan = *torch::autograd::get_current_graph_task_exec_info();
+  const auto found = plan.find(node.get());
+  return plan.empty() || (found != plan.end() && found->second.needed_ && !found->second.captures_);
 }
 
 void connect(const compat::NodePtr& node, const Tensor& output, bool overwritten) {

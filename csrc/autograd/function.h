@@ -46,6 +46,8 @@ class Function : public torch::autograd::Node {
   // At least one of the gradients is defined.
   virtual variable_list backward(const variable_list& gradients) = 0;
 
+  virtual variable_list backward_of_nothing() { return variable_list(num_outputs()); }
+
   // Frees what was kept, and says whether backward needs any of it.
   virtual bool release() = 0;
 
@@ -57,6 +59,9 @@ class Function : public torch::autograd::Node {
   const saved::Scope* scope_ = saved::recomputing() ? saved::current_scope() : nullptr;
   c10::SmallVector<std::shared_ptr<saved::Claim>, 2> claims_;
 };
+
+// Whether the running pass will execute a node, on the gradients from that many edges alone, and show them to no one.
+bool runs_unobserved(const compat::NodePtr& node, int64_t edges = 1);
 
 // Makes `node` the history of `output`, which is new or has just been overwritten.
 void connect(const compat::NodePtr& node, const Tensor& output, bool overwritten);

@@ -37,6 +37,16 @@ class ByDtype final : public Backend {
   void backward(const Backward& call, Workspace& workspace) const override { of(call.dtype).backward(call, workspace); }
   void loss(const Loss& call, Workspace& workspace) const override { of(call.dtype).loss(call, workspace); }
 
+  void program(const Program& call, Workspace& workspace) const override { of(kLightestUnit).program(call, workspace); }
+
+  void code_windows(const WindowCodes& call, Workspace& workspace) const override {
+    of(kLightestUnit).code_windows(call, workspace);
+  }
+
+  bool max_pool(const MaxPool& call, Workspace& workspace) const override {
+    return of(call.dtype).max_pool(call, workspace);
+  }
+
   void normalize(const Forward& call, const Norm& norm, Workspace& workspace) const override {
     of(call.dtype).normalize(call, norm, workspace);
   }

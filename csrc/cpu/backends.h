@@ -7,6 +7,9 @@
 
 namespace safe_ops::cpu {
 
+// The kernels that have no dtype of their own are compiled with those of this one.
+constexpr Dtype kLightestUnit = Dtype::Half;
+
 enum class Isa { baseline, avx2, avx512 };
 
 // The kernels of one instruction set for one dtype. Each is a translation unit of its own: see isa.h.

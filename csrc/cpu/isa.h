@@ -34,6 +34,8 @@ SAFE_OPS_PRAGMA(GCC target(SAFE_OPS_TARGET))
 #include "backward.h"
 #include "loss.h"
 #include "normalize.h"
+#include "pooling.h"
+#include "program.h"
 
 namespace safe_ops::cpu {
 namespace {
@@ -58,6 +60,21 @@ struct Kernels final : Backend {
   }
 
   void loss(const Loss& call, Workspace&) const override { LossKernels<SAFE_OPS_DTYPE>::run(call); }
+
+  bool max_pool(const MaxPool& call, Workspace& workspace) const override {
+    run_max_pool<SAFE_OPS_DTYPE>(call, workspace);
+    return true;
+  }
+
+  void program(const Program& call, Workspace& workspace) const override {
+    if constexpr (kServesAllDtypes) ProgramRunner<Float>(call, workspace).run();
+  }
+
+  void code_windows(const WindowCodes& call, Workspace& workspace) const override {
+    if constexpr (kServesAllDtypes) run_window_codes(call, workspace);
+  }
+
+  static constexpr bool kServesAllDtypes = Dtype::SAFE_OPS_DTYPE == kLightestUnit;
 };
 
 constexpr Kernels kKernels{};

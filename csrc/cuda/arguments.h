@@ -144,6 +144,21 @@ struct LossPlan {
   int team;
 };
 
+// A thread takes one pack of a program's row. If the program has sums, a team takes whole rows, one after the other.
+constexpr int kProgramLanes = 8;
+
+struct ProgramPlan {
+  Divider packs;  // of a row
+  Divider sizes[Program::kMostDims], part_rows;
+  int64_t team_rows;
+  int team;
+};
+
+struct WindowPlan {
+  int64_t numel;
+  Divider inner, width, height, depth;
+};
+
 // A team adds up one channel of `partials`, which is laid out as a tensor of this shape.
 struct FinishPlan {
   Shape shape;

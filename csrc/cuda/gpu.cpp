@@ -134,7 +134,26 @@ class Gpu final : public Backend {
                    workspace.stream, &call, &planned.plan);
   }
 
+  void program(const Program& call, Workspace& workspace) const override {
+    std::string name = untyped(is_general(call)).name("Fused") + "_x";
+    const auto spell = [&](uint8_t byte) { (name += "0123456789abcdef"[byte >> 4]) += "0123456789abcdef"[byte & 15]; };
+    spell(call.dims);
+    std::for_each_n(reinterpret_cast<const uint8_t*>(call.code), call.length * sizeof(Instruction), spell);
+    const auto planned = plan_program(call);
+    driver_.launch(name, planned.blocks, kReduceThreads, workspace.stream, &call, &planned.plan);
+  }
+
+  void code_windows(const WindowCodes& call, Workspace& workspace) const override {
+    const auto planned = plan_windows(call);
+    const std::string name = untyped(is_general_size(call.numel(), 1)).name("CodeWindows");
+    driver_.launch(name, planned.blocks, kReduceThreads, workspace.stream, &call, &planned.plan);
+  }
+
  private:
+  static Variant untyped(bool general) {
+    return {Dtype::Float, lanes_for(Dtype::Float, true), Traits().with(Trait::General, general)};
+  }
+
   struct Reduction {
     const char *planes, *columns, *finish;
   };

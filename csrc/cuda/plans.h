@@ -138,6 +138,39 @@ inline Planned<FinishPlan> plan_finish(const Shape& shape, const Pair* partials)
   return {{shape, divider(shape.inner), team, partials}, ceil_div(shape.channels * team, kReduceThreads)};
 }
 
+inline Planned<ProgramPlan> plan_program(const Program& call) {
+  const int64_t packs = ceil_div(call.columns, kProgramLanes);
+  ProgramPlan plan = {divider(packs), {}, divider(call.part_rows), 1, team_for(packs)};
+  for (int d = 0; d < call.dims; ++d) plan.sizes[d] = divider(call.sizes[d]);
+  if (call.has(Op::ColumnSum)) plan.team_rows = call.part_rows;
+  const bool in_teams = call.has(Op::ColumnSum) || call.has(Op::RowSum);
+  const int64_t threads = in_teams ? ceil_div(call.rows, plan.team_rows) * plan.team : call.rows * packs;
+  return {plan, ceil_div(threads, kReduceThreads)};
+}
+
+// Whether a program cannot move whole, aligned packs by 32-bit indices.
+inline bool is_general(const Program& call) {
+  bool general = call.columns % kProgramLanes || is_general_size(call.rows * call.columns, kProgramLanes);
+  for (const Instruction* step = call.code; step < call.code + call.length; ++step) {
+    if (step->op != Op::Load && step->op != Op::Store) continue;
+    const Program::Operand& operand = call.operands[step->slot];
+    int64_t reach = call.columns;
+    general = general || (step->varies && (operand.step != 1 || uintptr_t(operand.data) % kPackBytes));
+    for (int d = 0; d < call.dims; ++d) {
+      general = general || (step->varies && operand.strides[d] % kProgramLanes);
+      reach += (call.sizes[d] - 1) * operand.strides[d];
+    }
+    general = general || is_general_size(reach, 1);
+  }
+  return general;
+}
+
+inline Planned<WindowPlan> plan_windows(const WindowCodes& call) {
+  return {{call.numel(), divider(call.inner), divider(call.width.output), divider(call.height.output),
+           divider(call.depth.output)},
+          ceil_div(call.numel(), kReduceThreads * kPacksInFlight)};
+}
+
 inline Planned<GroupPlan> plan_groups(const Shape& shape, int64_t teams, int64_t terms_for_each) {
   const int team = std::min(team_for(ceil_div(terms_for_each, kPacksInFlight)), kWarp);
   return {{divider(shape.channels), divider(shape.group), shape.groups(), team},

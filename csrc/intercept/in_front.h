@@ -44,6 +44,9 @@ void observe_writers(torch::Library& below);
 void observe_unread(bool writers);
 void observe_views();
 void route_stock_ops();
+void route_arithmetic(torch::Library& below);
+at::Tensor add_in_chain(c10::DispatchKeySet keys, const at::Tensor& self, const at::Tensor& other,
+                        const c10::Scalar& alpha);
 
 template <class Register>
 bool register_in_front(Register add_kernels) {

@@ -1,4 +1,5 @@
-// Sends stock's activations, adds, norms and cross-entropy to our ops while the current scope asks for that.
+// Sends stock's activations, adds, norms, max-pooling and cross-entropy to our ops while the current scope asks for
+// that.
 //
 // An op that may round otherwise than stock's is routed in every grad mode, so that a pass with gradients has the bits
 // of one without.
@@ -8,12 +9,14 @@
 #include <ATen/ops/cross_entropy_loss_ops.h>
 #include <ATen/ops/group_norm_ops.h>
 #include <ATen/ops/instance_norm_ops.h>
+#include <ATen/ops/max_pool2d_with_indices_ops.h>
 #include <ATen/ops/nll_loss_nd_ops.h>
 
 #include "../autograd/function.h"
 #include "../autograd/overwrite.h"
 #include "../ops/ops.h"
 #include "../ops/stock.h"
+#include "../recompute/operations.h"
 #include "../recompute/stages.h"
 #include "in_front.h"
 #include "intercept.h"
@@ -81,7 +84,7 @@ Tensor routed_add(DispatchKeySet keys, const Tensor& self, const Tensor& other, 
     Tensor result = add(self, other, alpha, {}, Write::None);
     if (result.defined()) return result;
   }
-  return at::_ops::add_Tensor::redispatch(to_stock(keys), self, other, alpha);
+  return add_in_chain(keys, self, other, alpha);
 }
 
 Tensor& routed_add_(DispatchKeySet keys, Tensor& self, const Tensor& other, const Scalar& alpha) {
@@ -172,6 +175,17 @@ Tensor routed_nll_loss(DispatchKeySet keys, const Tensor& input, const Tensor& t
   return at::_ops::nll_loss_nd::redispatch(to_stock(keys), input, target, weight, reduction, ignored);
 }
 
+std::tuple<Tensor, Tensor> routed_max_pool(DispatchKeySet keys, const Tensor& input, c10::IntArrayRef kernel,
+                                           c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation,
+                                           bool ceil_mode) {
+  if (routing() && is_ordinary(input) && recompute::is_large_enough_to_fuse(input)) {
+    auto results = max_pool2d(input, kernel, stride, padding, dilation, ceil_mode);
+    if (std::get<0>(results).defined()) return results;
+  }
+  return at::_ops::max_pool2d_with_indices::redispatch(to_backend(keys), input, kernel, stride, padding, dilation,
+                                                       ceil_mode);
+}
+
 template <Place place>
 void route_composites(torch::Library& m) {
   m.impl("cross_entropy_loss", &routed_cross_entropy<place>);
@@ -219,6 +233,8 @@ bool activate_in_inference(const c10::OperatorHandle& op, torch::jit::Stack& sta
 void route_stock_ops() {
   torch::Library& below = below_autograd();
   route_composites<Place::Below>(below);
+  route_arithmetic(below);
+  below.impl("max_pool2d_with_indices", &routed_max_pool);
   // Below autograd, the in-place activations have the kernels for their rules.
   observe_cheap_ops(/*more=*/false, /*budget=*/false);
 #define SAFE_OPS_ROW(kind, name, ...)                              \

@@ -35,13 +35,6 @@ Slot* slot_for(c10::Device device) {
   return device.is_cuda() && device.has_index() ? &cuda_slots.at(device.index()) : nullptr;
 }
 
-bool opens(c10::Device device) {
-  Slot* slot = slot_for(device);
-  if (!slot) return false;
-  if (const Preparer prepare = slot->prepare; prepare && prepare(device)) slot->prepare = nullptr;
-  return slot->open;
-}
-
 thread_local const AsIfIntercepted* as_if = nullptr;
 
 }  // namespace
@@ -61,6 +54,13 @@ void set_backend(c10::Device device, const Backend* backend) {
 bool is_open(c10::Device device) {
   const Slot* slot = slot_for(device);
   return slot && slot->open;
+}
+
+bool opens(c10::Device device) {
+  Slot* slot = slot_for(device);
+  if (!slot) return false;
+  if (const Preparer prepare = slot->prepare; prepare && prepare(device)) slot->prepare = nullptr;
+  return slot->open;
 }
 
 void on_first_use(c10::DeviceType type, Preparer prepare) {

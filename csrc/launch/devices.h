@@ -19,7 +19,10 @@ bool is_open(c10::Device device);
 // Readies a device's back end, and says whether that is settled. It may block.
 using Preparer = bool (*)(c10::Device);
 
-// has_kernel() calls `prepare` for each device of this type, until it returns true.
+// Whether a device is open, once it has been prepared.
+bool opens(c10::Device device);
+
+// opens() calls `prepare` for each device of this type, until it returns true.
 void on_first_use(c10::DeviceType type, Preparer prepare);
 
 // An ordinary strided tensor on the CPU, CUDA, XPU or MPS: no wrapper or lazy flag, and no subclass that sees

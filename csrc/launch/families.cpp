@@ -11,8 +11,8 @@ namespace safe_ops {
 namespace {
 
 // The activations come first, in the order of their table.
-enum Family { kPlanes = std::size(kNames), kColumns, kGroups, kLosses, kFamilies };
-constexpr const char* kOtherFamilies[] = {"planes", "columns", "groups", "losses"};
+enum Family { kPlanes = std::size(kNames), kColumns, kGroups, kLosses, kPrograms, kFamilies };
+constexpr const char* kOtherFamilies[] = {"planes", "columns", "groups", "losses", "programs"};
 constexpr int kDtypes = int(Dtype::Half) + 1;
 static_assert(kFamilies <= 32);
 
@@ -24,19 +24,23 @@ struct Record {
 Record cpu_record;
 std::array<Record, std::numeric_limits<c10::DeviceIndex>::max() + 1> cuda_records;
 
-Record& record_of(const Tensor& tensor) {
-  return tensor.is_cuda() ? cuda_records[tensor.get_device()] : cpu_record;
+Record& record_of(c10::Device device) {
+  return device.is_cuda() ? cuda_records[device.index()] : cpu_record;
 }
 
-bool passes(const Tensor& tensor, int family, bool general) {
-  Record& record = record_of(tensor);
-  std::atomic<uint32_t>& passed = record.passed[int(dtype_of(tensor.scalar_type()))][general];
+bool passes(c10::Device device, c10::ScalarType dtype, int family, bool general) {
+  Record& record = record_of(device);
+  std::atomic<uint32_t>& passed = record.passed[int(dtype_of(dtype))][general];
   const Checker checker = record.checker;
   if (passed >> family & 1 || !checker) return true;
   const char* name = family < kPlanes ? kNames[family].op : kOtherFamilies[family - kPlanes];
-  const std::optional<bool> answer = checker(tensor.device(), tensor.scalar_type(), name, general);
+  const std::optional<bool> answer = checker(device, dtype, name, general);
   if (answer == true) passed |= 1u << family;
   return answer != false;
+}
+
+bool passes(const Tensor& tensor, int family, bool general) {
+  return passes(tensor.device(), tensor.scalar_type(), family, general);
 }
 
 // An unaligned tensor needs both forms, since what is made from it is aligned. One that is not dense is copied first.
@@ -59,15 +63,21 @@ void before_each_family(c10::DeviceType type, Checker checker) {
 }
 
 bool is_checked(const Tensor& tensor, Act kind) {
-  return !record_of(tensor).checker || passes(tensor, int(kind));
+  return !record_of(tensor.device()).checker || passes(tensor, int(kind));
 }
 
 bool is_checked_for_loss(const Tensor& tensor) {
   return passes(tensor, kLosses, /*general=*/true);
 }
 
+bool is_checked_for_programs(c10::Device device, bool may_block) {
+  const Record& record = record_of(device);
+  if (!may_block) return !record.checker || record.passed[int(Dtype::Float)][true] >> kPrograms & 1;
+  return passes(device, at::kFloat, kPrograms, /*general=*/true);
+}
+
 bool is_checked(const Tensor& tensor, const Shape& shape, Act kind) {
-  if (!record_of(tensor).checker) return true;
+  if (!record_of(tensor.device()).checker) return true;
   const auto sums_planes = [&](const Shape& summed) {
     return cuda::has_long_planes(cuda::as_summed(summed), dtype_of(tensor.scalar_type()));
   };

@@ -1,7 +1,8 @@
 // Holds back each family of a GPU's kernels until it has passed its check. See docs/cuda.md.
 //
 // A family is named after an activation ("none" is the plain add), or is a norm's "planes", "columns" or "groups", or
-// is "losses". Each is checked apart for each device and dtype, and in its general form apart from its specialised one.
+// is "losses" or "programs". Each is checked apart for each device and dtype, and in its general form apart from its
+// specialised one.
 #pragma once
 
 #include <optional>
@@ -25,5 +26,8 @@ bool is_checked(const Tensor& tensor, const Shape& shape, Act kind);
 
 // Likewise for cross-entropy, whose kernels have the general form alone.
 bool is_checked_for_loss(const Tensor& tensor);
+
+// One check serves the programs of every dtype and form, and the codes of windows.
+bool is_checked_for_programs(c10::Device device, bool may_block = true);
 
 }  // namespace safe_ops

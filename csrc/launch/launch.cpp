@@ -37,6 +37,18 @@ void Launch::loss(const Loss& call) {
   next().loss(call, *this);
 }
 
+void Launch::program(const Program& call) {
+  next().program(call, *this);
+}
+
+void Launch::code_windows(const WindowCodes& call) {
+  next().code_windows(call, *this);
+}
+
+bool Launch::max_pool(const MaxPool& call) {
+  return next().max_pool(call, *this);
+}
+
 int64_t Launch::count() {
   return launches;
 }

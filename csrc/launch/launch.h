@@ -19,6 +19,9 @@ class Launch final : Workspace {
   void backward(const Backward& call);
   void moments(Dtype dtype, Shape shape, const void* x, double* out);
   void loss(const Loss& call);
+  void program(const Program& call);
+  void code_windows(const WindowCodes& call);
+  bool max_pool(const MaxPool& call);
 
   // How many kernel calls this process has made.
   static int64_t count();

@@ -79,8 +79,8 @@ bool Layout::matches(const Tensor& tensor) const {
   return true;
 }
 
-Tensor Layout::empty() const {
-  return empty_strided(sizes_, strides_, dtype_, device_);
+Tensor Layout::empty(c10::ScalarType dtype) const {
+  return empty_strided(sizes_, strides_, dtype, device_);
 }
 
 Tensor Layout::empty_mask() const {
@@ -123,6 +123,18 @@ Shape Layout::by_group(int64_t groups) const {
   const int64_t samples = sizes_[0], channels = sizes_[1], plane = numel() / (samples * channels);
   const bool last = channels > 1 && strides_[1] == 1;
   return {last ? plane : 1, channels, last ? 1 : plane, samples, channels / groups};
+}
+
+// A list may give one number for all dimensions, and an empty stride is the kernel's size.
+Windows windows_of(const Tensor& input, const Tensor& output, int64_t dims, c10::IntArrayRef kernel,
+                   c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation) {
+  Windows found;
+  for (int64_t d = 0; d < dims; ++d) {
+    const auto of = [&](c10::IntArrayRef list) { return list[list.size() == 1 ? 0 : d]; };
+    found.push_back({input.size(d - dims), output.size(d - dims), of(kernel), of(stride.empty() ? kernel : stride),
+                     of(padding), of(dilation)});
+  }
+  return found;
 }
 
 Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {

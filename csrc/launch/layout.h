@@ -30,7 +30,8 @@ class Layout {
   static Layout in_format(const Tensor& tensor, at::MemoryFormat format);
 
   bool matches(const Tensor& tensor) const;
-  Tensor empty() const;
+  Tensor empty() const { return empty(dtype_); }
+  Tensor empty(c10::ScalarType dtype) const;
   Tensor empty_mask() const;
   Tensor conform(const Tensor& tensor) const;  // the tensor itself if it matches, else a copy that does
 
@@ -51,6 +52,11 @@ class Layout {
   c10::ScalarType dtype_ = at::kFloat;
   c10::Device device_ = at::kCPU;
 };
+
+// Those of a pooling over the last `dims` dimensions, from its operator's arguments.
+using Windows = c10::SmallVector<Window, 3>;
+Windows windows_of(const Tensor& input, const Tensor& output, int64_t dims, c10::IntArrayRef kernel,
+                   c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation);
 
 Tensor empty_vector(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device);
 

@@ -5,7 +5,7 @@
 // come out as they do in PyTorch.
 #pragma once
 
-#include "activations.h"
+#include "program.h"
 
 namespace safe_ops::math {
 
@@ -130,6 +130,25 @@ struct Formulas<M, Act::Elu, V> : Parameters<M> {
     return v > M::splat(0) ? dy : M::round(dy * slope);
   }
 };
+
+// One instruction of a program, before its rounding.
+template <class M, Op op, Act kind, class V = typename M::V>
+SAFE_OPS_INLINE V compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) {
+  if constexpr (op == Op::Negate) return -a;
+  if constexpr (op == Op::Add) return a + b;
+  if constexpr (op == Op::Subtract) return a - b;
+  if constexpr (op == Op::Multiply) return a * b;
+  if constexpr (op == Op::Divide) return a / b;
+  if constexpr (op == Op::Choose) return a > M::splat(0) ? b : c;
+  if constexpr (op == Op::Sigmoid) return M::splat(1) / (M::splat(1) + M::exp(-a));
+  if constexpr (op == Op::Activate) return Formulas<M, kind>{}.value(a);
+  if constexpr (op == Op::Gate) return Formulas<M, kind>{}.gradient(a, b);
+  if constexpr (op == Op::Tanh) {
+    const V excess = M::expm1(M::at_most(a + a, M::splat(20)));  // beyond which the result is 1
+    return a == M::splat(0) ? a : excess / (excess + M::splat(2));
+  }
+  return a;
+}
 
 // The gradient of cross-entropy for one class, but for the target's `hit`. See Slopes in loss.h.
 template <class M, class V = typename M::V>

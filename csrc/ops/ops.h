@@ -55,6 +55,10 @@ Tensor group_norm(const Tensor& input, int64_t groups, const NormArguments& argu
 
 Tensor instance_norm(const Tensor& input, const NormArguments& arguments);
 
+// The output and the indices, with no history.
+std::tuple<Tensor, Tensor> max_pool2d(const Tensor& input, c10::IntArrayRef kernel, c10::IntArrayRef stride,
+                                      c10::IntArrayRef padding, c10::IntArrayRef dilation, bool ceil_mode);
+
 // The targets are class indices, and `reduction` is an at::Reduction.
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const Tensor& weight, int64_t reduction,
                      int64_t ignored, double smoothing);

@@ -4,7 +4,6 @@
 #include "../autograd/activation.h"
 #include "../launch/families.h"
 #include "../launch/names.h"
-#include "../recompute/counts.h"
 #include "output.h"
 #include "stock.h"
 
@@ -32,7 +31,7 @@ Tensor run(const Output& output, const Layout& layout, const Tensor& input, cons
 
 // Extending a recipe costs little, so that is done at any size.
 bool is_worth_a_recipe(const Tensor& input) {
-  return int64_t(input.nbytes()) >= recompute::smallest_tagged || recompute::Stages::are_on(input);
+  return recompute::is_worth_tagging(input) || recompute::Stages::are_on(input);
 }
 
 // Broadcasting, type promotion and the checks that go with them are stock's.

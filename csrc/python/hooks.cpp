@@ -206,6 +206,18 @@ const saved::Scope* scope_of(PyObject* hook) {
   return guard ? &guard->scope : nullptr;
 }
 
+void report_parameter(const saved::Scope& scope, const std::string& place) {
+  const py::gil_scoped_acquire locked;
+  try {
+    guard_of(scope.unpack, unpack)->on_parameter(place, true);
+  } catch (py::error_already_set& error) {  // the engine carries only this kind of error to its caller unchanged
+    error.restore();
+    python_error carried;
+    carried.persist();
+    throw std::move(carried);
+  }
+}
+
 std::vector<SavedVariable*> saved_variables_of(torch::autograd::Node& node) {
   if (const auto* in_place_on_view = dynamic_cast<torch::autograd::CopySlices*>(&node)) {
     return in_place_on_view->fn ? saved_variables_of(*in_place_on_view->fn) : std::vector<SavedVariable*>();
@@ -228,6 +240,7 @@ void bind_hooks(py::module_& module) {
   saved::host.python_alone_holds = &python_alone_holds;
   saved::host.without_gil = &without_gil;
   saved::host.reopen = &reopen;
+  saved::host.report_parameter = &report_parameter;
   saved::host.is_distributed = &is_distributed;
   saved::host.saved_variables_of = &saved_variables_of;
   module.def("make_hooks", &make_hooks);

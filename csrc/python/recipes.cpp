@@ -34,6 +34,8 @@ void bind_recipes(pybind11::module_& module) {
   module.def("set_verifying", [](bool on) { return recompute::verifying.exchange(on); });
   module.def("set_marking", [](bool on) { return recompute::marking.exchange(on); });
   module.def("set_smallest_tagged", [](int64_t bytes) { return recompute::smallest_tagged.exchange(bytes); });
+  module.def("set_smallest_launched", [](int64_t bytes) { return recompute::smallest_launched.exchange(bytes); });
+  module.def("set_smallest_fused", [](int64_t elements) { return smallest_fused.exchange(elements); });
 }
 
 }  // namespace safe_ops::python

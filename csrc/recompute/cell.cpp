@@ -308,8 +308,9 @@ void Cell::account() {
 
 size_t digest_of(const Tensor& tensor) {
   const saved::DirectDispatch direct;
-  const Tensor bytes = saved::flat(tensor, tensor.nbytes(), at::kByte).cpu();
-  return std::hash<std::string_view>()({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+  Tensor values = saved::flat(tensor, tensor.numel(), tensor.scalar_type()).cpu();
+  if (is_fusable(values.scalar_type())) values = values.masked_fill(values.isnan(), NAN);  // NaNs are all alike
+  return std::hash<std::string_view>()({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
 }
 
 bool fills_storage(const Tensor& tensor) {

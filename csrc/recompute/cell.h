@@ -120,6 +120,7 @@ class Cell : public std::enable_shared_from_this<Cell> {
   std::weak_ptr<Ref> mask;                 // the op's own, for which this cell can stand in
 
  private:
+  friend class Expression;
   friend class Rebuild;
   friend class Ref;
 

@@ -38,8 +38,8 @@ inline const char* name_of(Event event) {
 
 inline std::array<std::atomic<int64_t>, size_t(Event::Count)> counts{};
 
-inline void count(Event event) {
-  counts[size_t(event)].fetch_add(1, std::memory_order_relaxed);
+inline void count(Event event, int64_t times = 1) {
+  counts[size_t(event)].fetch_add(times, std::memory_order_relaxed);
 }
 
 // Keeps a copy of each tensor that a recipe replaces, and compares every rebuild with it.
@@ -50,5 +50,8 @@ inline std::atomic<bool> marking{false};
 
 // The fewest bytes for which an operator's output gets a recipe. A recipe's own records take about a quarter of this.
 inline std::atomic<int64_t> smallest_tagged{4096};
+
+// On a GPU a smaller tensor is not worth a launch, unless a budget asks for its memory.
+inline std::atomic<int64_t> smallest_launched{1 << 20};
 
 }  // namespace safe_ops::recompute

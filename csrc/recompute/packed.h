@@ -1,4 +1,5 @@
-// Recipes that read a tensor kept in fewer bits. They are made of stock operators, for any device.
+// Recipes that read a tensor kept in fewer bits. Each takes one kernel each way, or else, on a device that has none of
+// ours, several of stock's.
 #pragma once
 
 #include "recipe.h"
@@ -13,11 +14,6 @@ struct Packed {
 
 // One bit for each element of a tensor that fills its storage with zeros and ones.
 Packed pack_zeros_and_ones(const Tensor& tensor);
-
-// One dimension of a pooling window.
-struct Window {
-  int64_t input, kernel, stride, padding, dilation;
-};
 
 // One byte for each of max-pooling's indices, which says where in its window it lies. There is no recipe if a window
 // is too large for that.

@@ -5,8 +5,8 @@
 
 #include "../saved/direct.h"
 #include "../saved/streams.h"
+#include "expression.h"
 #include "ledger.h"
-#include "ref.h"
 
 namespace safe_ops::recompute {
 
@@ -33,12 +33,43 @@ Rebuild::Step Rebuild::step_for(Cell& cell) {
   if (step.cache || step.values.defined()) return step;
   step.recipe = cell.recipe;
   step.digest = cell.digest_;
-  for (const auto& input : cell.inputs_) {
-    Cell& from = *input->cell_;
-    const bool is_candidate = input->watch_ && from.standing.is_candidate;
-    step.inputs.push_back({input->watch_, is_candidate ? from.seal().storage() : c10::Storage(), &from});
-  }
+  if (fuse(step)) return step;
+  for (const auto& input : cell.inputs_) add_input(step, *input);
   return step;
+}
+
+Rebuild::Input& Rebuild::add_input(Step& step, const Ref& ref) {
+  Cell& from = *ref.cell_;
+  const bool is_candidate = ref.watch_ && from.standing.is_candidate;
+  Input& input =
+      step.inputs.emplace_back(Input{ref.watch_, is_candidate ? from.seal().storage() : c10::Storage(), &from});
+  if (!ref.watch_) input.geometry = ref.geometry_;
+  return input;
+}
+
+// A program's inputs are all in memory at once, so no more of them may be rebuilt than one operator has.
+bool Rebuild::fuse(Step& step) {
+  const Cell& cell = *step.cell;
+  const Layout& layout = cell.output->layout;
+  const auto is_dropped = [](const std::shared_ptr<Ref>& ref) { return !ref->watch_; };
+  if (layout.numel() < smallest_fused || std::none_of(cell.inputs_.begin(), cell.inputs_.end(), is_dropped) ||
+      !cell.recipe->has_formula(layout) || !has_checked_programs(layout.device(), layout.sizes().size()))
+    return false;
+  auto program = std::make_shared<ProgramWriter>(layout);
+  Expression expression(*program);
+  step.result = expression.compute(cell);
+  const auto& leaves = expression.leaves;
+  const auto rebuilt =
+      std::count_if(leaves.begin(), leaves.end(), [&](const auto& leaf) { return is_dropped(leaf.ref); });
+  if (expression.cells == 1 || rebuilt > 2) return false;
+  for (const Expression::Leaf& leaf : leaves) {
+    Input& input = add_input(step, *leaf.ref);
+    input.loaded = leaf.loaded;
+    input.is_shared = leaf.is_shared;
+  }
+  step.program = std::move(program);
+  step.recipes = expression.cells;
+  return true;
 }
 
 // The longest chain goes first, so that no other input waits in memory meanwhile. A budget's chains are as long as the
@@ -73,7 +104,7 @@ void Rebuild::link() {
       Step& from = steps_[input.step = input.cell->step_];
       // Caching a pooling's input would take more than dropping its output has saved. Casts come several in a row.
       if (from.readers == 0) from.may_wait = from.cell->bytes <= step.cell->bytes || step.recipe->only_casts;
-      ++from.readers, --from.other_readers;
+      ++from.readers, from.other_readers -= !input.is_shared;
     }
   }
 }
@@ -107,21 +138,32 @@ void Rebuild::settle(const Step& step) const {
   }
 }
 
+Tensor Rebuild::run_program(Step& step, std::vector<Tensor>& inputs) {
+  ProgramWriter& program = *step.program;
+  const auto is_spare = [&](const Tensor& input) { return Recipe::is_spare(input, program.domain()); };
+  const auto spare = std::find_if(inputs.begin(), inputs.end(), is_spare);
+  Tensor values = spare == inputs.end() ? program.domain().empty() : *spare;
+  for (size_t i = 0; i < inputs.size(); ++i) program.give(step.inputs[i].loaded, std::move(inputs[i]));
+  program.store(step.result, values);
+  program.run();
+  return values;
+}
+
 void Rebuild::compute(Step& step) {
   RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
-  count(Event::Rebuilt);
+  count(Event::Rebuilt, step.recipes);
   const Layout& layout = step.cell->output->layout;
   const auto stream = saved::current_stream(layout.device());
   std::vector<Tensor> inputs;
   for (const Input& input : step.inputs) {
     const auto& watch = input.watch;
     Step& from = steps_[input.step];
-    inputs.push_back(watch ? watch->get() : step.recipe->ingredients[inputs.size()].geometry.in(from.values));
+    inputs.push_back(watch ? watch->get() : input.geometry.in(from.values));
     if (!watch && --from.readers == 0) from.values.reset();
     if (stream != step.cell->output->stream && inputs.back().device() == layout.device())
       saved::note_use(inputs.back(), *stream);
   }
-  step.values = step.recipe->run(inputs, layout);
+  step.values = step.program ? run_program(step, inputs) : step.recipe->run(inputs, layout);
   inputs.clear();
   if (!layout.matches(step.values) || !fills_storage(step.values)) step.values = layout.empty().copy_(step.values);
 

@@ -19,12 +19,18 @@ class Rebuild {
     c10::Storage in_use;   // which tells a budget that dropping it would free nothing
     Cell* cell = nullptr;  // this and its step, if there is no watch
     size_t step = 0;
+    saved::Geometry geometry;  // likewise
+    Symbol loaded;             // in the step's program
+    bool is_shared = false;    // see Expression::Leaf
   };
 
   struct Step {
     std::shared_ptr<Cell> cell;
     std::shared_ptr<const Recipe> recipe;  // null if the values are at hand
     c10::SmallVector<Input, 3> inputs;
+    std::shared_ptr<ProgramWriter> program;  // which stands for the recipe, and for some that lead to it
+    Symbol result;
+    int recipes = 1;
     std::shared_ptr<saved::Watch> cache;
     Tensor values;
     std::optional<size_t> digest;
@@ -36,10 +42,13 @@ class Rebuild {
   };
 
   static Step step_for(Cell& cell);
+  static Input& add_input(Step& step, const Ref& ref);
+  static bool fuse(Step& step);
   void gather(Cell& root);
   void link();
   void settle(const Step& step) const;
   void compute(Step& step);
+  static Tensor run_program(Step& step, std::vector<Tensor>& inputs);
 
   c10::SmallVector<Step, 2> steps_;  // each after those that it reads
 };

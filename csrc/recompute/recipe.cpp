@@ -27,6 +27,12 @@ bool may_change_unseen(const Tensor& tensor) {
   return is_out_of_sight(tensor) || may_be_sharded(tensor);
 }
 
+bool is_worth_tagging(const Tensor& tensor) {
+  const int64_t bytes = tensor.nbytes();
+  return bytes >= smallest_tagged &&
+         (tensor.is_cpu() || bytes >= smallest_launched || Budget::applies_to(tensor.device()));
+}
+
 Ingredient Ingredient::of(const Tensor& tensor, int64_t borrowed) {
   const auto unreliable = [&] { return Ingredient{{}, saved::Geometry::of(tensor), Origin::Unreliable}; };
   const bool under_budget = Budget::applies_to(tensor.device()), is_sharded = may_be_sharded(tensor);

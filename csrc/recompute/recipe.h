@@ -3,7 +3,7 @@
 // A recipe keeps no memory alive. Whether it is used is the policy's decision, when something saves the tensor.
 #pragma once
 
-#include "../launch/layout.h"
+#include "../launch/program.h"
 #include "../saved/barrier.h"
 #include "../saved/geometry.h"
 #include "../saved/watch.h"
@@ -57,6 +57,9 @@ struct Ingredient {
 // Whether a tensor's memory may change or go with no call of the barrier, and so must not be relied on.
 bool may_change_unseen(const Tensor& tensor);
 
+// Whether an op's output is large enough to get a recipe.
+bool is_worth_tagging(const Tensor& tensor);
+
 class Recipe {
  public:
   virtual ~Recipe() = default;
@@ -65,6 +68,10 @@ class Recipe {
   virtual Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const = 0;
   virtual std::string name() const = 0;
 
+  // Whether a program can give the same bits, and then the value for at most two inputs. `layout` is the result's.
+  virtual bool has_formula(const Layout&) const { return false; }
+  virtual Symbol formula(ProgramWriter&, c10::ArrayRef<Symbol> /*inputs*/, const Layout&) const { return {}; }
+
   std::vector<Ingredient> ingredients;
   Work work;
   int64_t workspace = 0;  // the bytes that its kernel takes besides the result, where that is known to be much
@@ -72,7 +79,6 @@ class Recipe {
   bool only_joins = false;  // as `cat` does: its ingredients may well be joined again, and then be shared
   bool only_picks = false;  // as `index_select` does: it may read but little of an ingredient
 
- protected:
   // Whether an input is a rebuilt tensor that this recipe alone reads, and that the result can take the place of.
   static bool is_spare(const Tensor& input, const Layout& layout);
 };

@@ -206,6 +206,11 @@ bool Ref::has_original() const {
   return role_ == Role::Node && !was_dropped_;
 }
 
+bool Ref::has_formula() const {
+  const LedgerLock lock;
+  return cell_ && cell_->form() == Cell::Form::Dropped && cell_->recipe->has_formula(cell_->output->layout);
+}
+
 bool Ref::is_rebuilt() const {
   const LedgerLock lock;
   return cell_ && cell_->has_moved();

@@ -19,14 +19,17 @@ class Ref {
   static std::shared_ptr<Ref> to_ingredient(const Ingredient& ingredient, std::shared_ptr<saved::Watch> watch,
                                             Cell& dependent);
 
-  // The values that were saved, for the node that saved them.
-  Tensor get() { return read(/*for_owner=*/true); }
+  // The values that were saved, for the node that saved them, or for a program that stands in for the recipe.
+  Tensor get() { return read(/*for_owner=*/role_ != Role::Recipe); }
 
   // The same, for another node.
   Tensor peek() { return read(/*for_owner=*/false); }
 
   // Whether get() gives the saved tensor's own memory, or a copy that a write has caused.
   bool has_original() const;
+
+  // Whether it is dropped, and a program could rebuild it in passing.
+  bool has_formula() const;
 
   // Whether get() gives memory that the model has never had.
   bool is_rebuilt() const;
@@ -39,6 +42,7 @@ class Ref {
 
  private:
   friend class Cell;
+  friend class Expression;
   friend class LedgerLock;
   friend class Rebuild;
 

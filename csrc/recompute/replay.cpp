@@ -71,6 +71,8 @@ void Replay::add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowe
 }
 
 Tensor Replay::run(std::vector<Tensor>& inputs, const Layout& layout) const {
+  if (operation == Operation::Tanh || operation == Operation::Sigmoid)
+    return apply_once(curve_of(operation), inputs[0], layout);
   saved::Reading reading;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (i == 0 && in_place_) {

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "draw.h"
+#include "operations.h"
 #include "precision.h"
 #include "recipe.h"
 
@@ -26,9 +27,12 @@ class Replay final : public Recipe {
 
   Tensor run(std::vector<Tensor>& inputs, const Layout& layout) const override;
   std::string name() const override { return c10::toString(op_.operator_name()); }
+  bool has_formula(const Layout& layout) const override;  // these two are in formulas.cpp
+  Symbol formula(ProgramWriter& program, c10::ArrayRef<Symbol> inputs, const Layout& layout) const override;
 
   // The copies of small arguments that may change unseen. Take them, and hold them until the recipe has been offered.
   std::vector<Tensor> copies;
+  Operation operation = Operation::None;
   Precision precision;
   std::optional<Draw> draw;
 

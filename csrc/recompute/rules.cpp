@@ -14,12 +14,15 @@ constexpr Rule kPointwise{"pointwise", Rule::Plain, 1.5};
 // torch lacks is passed over.
 constexpr Rule kRules[] = {
     // Arithmetic, and the pointwise operators that lack the tag.
-    {"add", Rule::Plain, 1},
-    {"sub", Rule::Plain, 1},
-    {"rsub", Rule::Plain, 1},
-    {"mul", Rule::Plain, 1},
-    {"div", Rule::Plain, 1},
-    {"neg", Rule::Plain, 1},
+    {"add", Rule::Plain, 1, Operation::Add},
+    {"sub", Rule::Plain, 1, Operation::Subtract},
+    {"rsub", Rule::Plain, 1, Operation::SubtractFrom},
+    {"mul", Rule::Plain, 1, Operation::Multiply},
+    {"div", Rule::Plain, 1, Operation::Divide},
+    {"neg", Rule::Plain, 1, Operation::Negate},
+    {"pow", Rule::Plain, 1.5, Operation::Power},
+    {"tanh", Rule::Plain, 1.5, Operation::Tanh},
+    {"sigmoid", Rule::Plain, 1.5, Operation::Sigmoid},
     {"relu", Rule::Plain, 1},
     {"masked_fill", Rule::Plain, 1},
     {"hardswish", Rule::Plain, 1},
@@ -27,8 +30,8 @@ constexpr Rule kRules[] = {
     {"glu", Rule::Plain, 1.5},
     {"log_sigmoid_forward", Rule::Plain, 2},
     // Casts and copies.
-    {"_to_copy", Rule::Cast, 1},
-    {"clone", Rule::Plain, 1},
+    {"_to_copy", Rule::Cast, 1, Operation::Copy},
+    {"clone", Rule::Plain, 1, Operation::Copy},
     {"cat", Rule::Joins, 1},
     {"stack", Rule::Joins, 1},
     {"repeat", Rule::Plain, 1},
@@ -86,7 +89,7 @@ constexpr Rule kRules[] = {
     {"max_pool3d_with_indices", Rule::MaxPool, 3},
     // Dropout, as the CPU and a GPU compute it.
     {"bernoulli", Rule::Bernoulli, 1},
-    {"native_dropout", Rule::Dropout, 1},
+    {"native_dropout", Rule::Dropout, 1, Operation::ScaleMasked},
     // Convolutions and matrix products.
     {"convolution", Rule::Product, 1},
     {"mm", Rule::Product, 1},

@@ -4,6 +4,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 
+#include "operations.h"
+
 namespace safe_ops::recompute {
 
 struct Rule {
@@ -28,6 +30,7 @@ struct Rule {
   const char* name;  // of an ATen operator with all its overloads, and its in-place twin
   Kind kind;
   double slowness;  // its time over that of a copy which moves as many bytes, roughly
+  Operation operation = Operation::None;
 };
 
 struct RuledOperator {

@@ -36,6 +36,15 @@ class Stages::Fused final : public Recipe {
 
   std::string name() const override { return "a kernel of safe_ops"; }
 
+  bool has_formula(const Layout& layout) const override {
+    return steps.size() == 1 && !steps[0].normalizes && suits_programs(steps[0].act.kind) &&
+           is_fusable(layout.scalar_type()) && c10::IntArrayRef(ingredients[0].geometry.sizes) == layout.sizes();
+  }
+
+  Symbol formula(ProgramWriter& program, c10::ArrayRef<Symbol> inputs, const Layout& layout) const override {
+    return program.apply(Op::Activate, inputs, layout.scalar_type(), steps[0].act.kind);
+  }
+
   std::vector<Step> steps;
 };
 

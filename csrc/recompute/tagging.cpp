@@ -31,8 +31,8 @@ void for_each_tensor(const Arguments& arguments, const Visit& visit) {
 }
 
 bool is_worth_a_recipe(const Tensor& tensor) {
-  return is_ordinary(tensor) && !tensor.is_inference() && tensor.numel() > 0 &&
-         int64_t(tensor.nbytes()) >= smallest_tagged && fills_storage(tensor);
+  return is_ordinary(tensor) && !tensor.is_inference() && tensor.numel() > 0 && is_worth_tagging(tensor) &&
+         fills_storage(tensor);
 }
 
 // A replay runs on the device of the result. Numbers may be on the CPU.
@@ -84,7 +84,11 @@ struct Draft {
 Draft replay_of(const Rule& rule, const c10::OperatorHandle& op, Arguments arguments, const Tensor& result) {
   const double flops = rule.kind == Rule::Product || rule.kind == Rule::Attention ? flops_of(op, arguments, result) : 0;
   const int64_t workspace = workspace_of(op, arguments, result);
+  const bool is_curve = rule.operation == Operation::Tanh || rule.operation == Operation::Sigmoid;
+  const bool is_stocks =
+      is_curve && (op.schema().is_mutable() || !saved::routing() || !computes_curves_of(arguments[0].toTensor()));
   auto replay = std::make_shared<Replay>(op, std::move(arguments), result.nbytes(), rule.kind == Rule::Picks);
+  if (!is_stocks) replay->operation = rule.operation;
   replay->workspace = workspace;
   replay->work = {replay->work.moved * rule.slowness, flops};
   replay->only_casts = rule.kind == Rule::Cast;
@@ -108,19 +112,12 @@ bool tag_indices(const c10::OperatorHandle& op, const Arguments& arguments, cons
   // Where a window has nothing above -inf, one of the CPU's kernels gives an index that lies outside it.
   if (const saved::DirectDispatch direct; output.is_cpu() && !(output.amin().item<double>() > -INFINITY)) return false;
   const int64_t dims = op.operator_name().name.find("3d") == std::string::npos ? 2 : 3;
-  c10::SmallVector<Window, 3> window;
-  for (int64_t d = 0; d < dims; ++d) {
-    // A list may give one number for all dimensions, and an empty stride is the kernel's size.
-    const auto number = [&](size_t index) {
-      const auto list = arguments[index].toDimVector();
-      return list.empty() ? 0 : list[list.size() == 1 ? 0 : d];
-    };
-    window.push_back({input.size(d - dims), number(1), number(2) ? number(2) : number(1), number(3), number(4)});
-  }
-  const Packed packed = pack_window_indices(indices, window);
+  const auto list = [&](size_t index) { return arguments[index].toDimVector(); };
+  const Packed packed =
+      pack_window_indices(indices, windows_of(input, output, dims, list(1), list(2), list(3), list(4)));
   if (!packed.recipe) return false;
   Ledger::offer(indices, packed.recipe);
-  // The CPU's kernel for contiguous input takes one cell at a time, and a dozen times as long as a copy.
+  // Stock's kernel for contiguous input on the CPU takes one cell at a time, and a dozen times as long as a copy.
   const bool picks = input.is_cpu() && input.is_contiguous() && output.is_contiguous() && indices.is_contiguous();
   if (picks && is_worth_a_recipe(output)) Ledger::offer(output, pick_by_indices(input, indices, dims));
   return picks;

@@ -39,6 +39,9 @@ struct Host {
   // Call as a node of a scope begins. If the pass is to be differentiated, the scope holds again until the node ends.
   void (*reopen)(const Scope& scope) = nullptr;
 
+  // Warns or raises, as the scope's settings say, since backward needs a parameter that was overwritten there.
+  void (*report_parameter)(const Scope& scope, const std::string& place) = nullptr;
+
   // For a budget: a GPU's allocated bytes, the most that a device can give in all, and the warning that it was not met.
   int64_t (*bytes_allocated)(c10::Device device) = nullptr;
   int64_t (*bytes_available)(c10::Device device, int64_t used) = nullptr;

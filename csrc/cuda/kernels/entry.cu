@@ -2,12 +2,15 @@
 //
 // A kernel's name, such as safe_ops_ForwardSweep_BFloat16_8_Relu_Masks, is all that tells it from the others. Its
 // parts arrive as the macros SAFE_OPS_KERNEL, SAFE_OPS_DTYPE, SAFE_OPS_LANES and SAFE_OPS_WITH_TRAITS, and the whole as
-// SAFE_OPS_NAME: see safe_ops/_native/build/cuda.py.
+// SAFE_OPS_NAME. A program's name ends in its instructions, which arrive as SAFE_OPS_CODE. See
+// safe_ops/_native/build/cuda.py.
 #include "backward.h"
 #include "forward.h"
 #include "groups.h"
 #include "loss.h"
+#include "program.h"
 #include "statistics.h"
+#include "windows.h"
 
 // Without this, taking the address of an argument makes each thread copy it.
 #if __CUDA_ARCH__ >= 700

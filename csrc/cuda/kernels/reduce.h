@@ -35,7 +35,7 @@ SAFE_OPS_INLINE T from_neighbour(const T& own, int distance) {
   return bit_cast<T>(words);
 }
 
-// The team's total, in its first thread. The whole block must call this, and only once.
+// The team's total, in its first thread. The whole block must call this, with a barrier before it does so again.
 template <class Partial>
 SAFE_OPS_INLINE Partial team_total(Partial partial, int team) {
   __shared__ Partial warps[kReduceThreads / kWarp];

@@ -67,8 +67,11 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 def compile_kernel(name: str, architecture: str, *options: str) -> nvrtc.Output:
     """csrc/cuda/gpu.cpp makes the names."""
-    kernel, dtype, lanes, *traits = name.removeprefix("safe_ops_").split("_")
+    words, _, code = name.removeprefix("safe_ops_").partition("_x")
+    kernel, dtype, lanes, *traits = words.split("_")
     macros = {"NAME": name, "KERNEL": kernel, "DTYPE": dtype, "LANES": lanes}
+    if code:
+        macros["CODE"] = ",".join(map(str, bytes.fromhex(code)))
     macros["WITH_TRAITS"] = "".join(f".with(Trait::{trait})" for trait in traits)
     definitions = [f"-DSAFE_OPS_{macro}={value}" for macro, value in macros.items()]
     return nvrtc.compile_source(source(), architecture, [*FLAGS, *definitions, *options])
@@ -82,11 +85,17 @@ def _write(target: Path, image: bytes) -> None:
         os.replace(Path(scratch, target.name), target)
 
 
+def _file_name(name: str) -> str:
+    """A program's instructions would make it too long."""
+    words, _, code = name.partition("_x")
+    return f"{words}_{digest([], code)}" if code else name
+
+
 def kept(name: str, architecture: str) -> bytes | None:
     """From the package or from the cache."""
     for root in (PACKAGE / PREBUILT, cache.root()):
         with contextlib.suppress(OSError):
-            if image := (root / folder_name(architecture) / name).read_bytes():
+            if image := (root / folder_name(architecture) / _file_name(name)).read_bytes():
                 return image
     return None
 
@@ -97,7 +106,7 @@ def kernel(name: str, architecture: str) -> bytes:
         return image
     image = compile_kernel(name, architecture).image
     with contextlib.suppress(OSError):  # then the next process compiles it again
-        _write(cache.root() / folder_name(architecture) / name, image)
+        _write(cache.root() / folder_name(architecture) / _file_name(name), image)
     return image
 
 
@@ -125,6 +134,7 @@ def common_kernels() -> Iterator[str]:
     }
     sweeps["ForwardSweep"] += ["Relu_{}_Chain_Normalizes_Adds", "None_Relu_{}_Chain_Normalizes_Adds"]
     sweeps["BackwardSweep"] += [f"{gates[1]}_Trains_WritesInput_WritesResidual"]
+    yield "safe_ops_CodeWindows_Float32_4"
     for dtype, widest in (("Float32", 4), ("BFloat16", 8), ("Float16", 8)):
         names = [f"Finish{what}_{dtype}_{widest}" for what in ("Statistics", "Gradients")]
         names += [f"ForwardSweep_{dtype}_{widest}_{traits}" for traits in ("None_Adds", "Relu", "Relu_Masks")]
