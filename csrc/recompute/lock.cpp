@@ -38,7 +38,7 @@ struct Shared {
     mutex.unlock();
   }
 
-  std::mutex mutex;
+  saved::SpinMutex mutex;
   std::atomic<std::thread::id> owner{};
   int64_t depth = 0;
   std::vector<Ref*> leaving;

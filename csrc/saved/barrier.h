@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "../compat/callback.h"
+#include "spin.h"
 
 namespace safe_ops::saved {
 
@@ -47,7 +48,7 @@ class Mutex {
   compat::Orphans orphans;
 
  private:
-  std::mutex mutex_;
+  SpinMutex mutex_;
 };
 
 using Lock = std::unique_lock<Mutex>;
