@@ -37,7 +37,11 @@ def gpus(request):
     devices = [torch.device("cuda", index) for index in found]
     for each in devices:
         gpu.prepare_unchecked(each)
-    return devices
+    # The tests' tensors are small, and are to be rebuilt there as they are on the CPU.
+    before = extension.set_smallest_launched(0) if devices and not request.node.get_closest_marker("launches") else None
+    yield devices
+    if before is not None:
+        extension.set_smallest_launched(before)
 
 
 @pytest.fixture(autouse=True)
@@ -129,6 +133,13 @@ def any_size():
     yield
     if extension:
         extension.set_smallest_tagged(before)
+
+
+@pytest.fixture
+def fused_at_any_size(any_size):
+    before = extension.set_smallest_fused(0)
+    yield
+    extension.set_smallest_fused(before)
 
 
 @pytest.fixture

@@ -98,12 +98,11 @@ Symbol ArithmeticBackward::derivative(size_t edge, Symbol dy, Saved saved) const
 
 variable_list ArithmeticBackward::backward(const variable_list& gradients) {
   report_parameters();
-  const bool is_sum = operation_ == Operation::Sum || operation_ == Operation::Mean;
   // Stock's operators do as well, where each gradient takes one of them and no launch.
   const bool is_costly = operation_ == Operation::Prelu || operation_ == Operation::Power ||
                          (reads() == 2 && (operation_ == Operation::Divide || !gradients[0].is_cpu())) ||
                          std::any_of(kept_, kept_ + 2, [](const auto& ref) { return ref && ref->has_formula(); });
-  if (auto fused = is_sum ? std::nullopt : run_region(gradients[0], is_costly)) return std::move(*fused);
+  if (auto fused = sums_rows() ? std::nullopt : run_region(gradients[0], is_costly)) return std::move(*fused);
 
   Tensor values[2];
   const auto kept = [&](size_t index) {
@@ -120,7 +119,7 @@ variable_list ArithmeticBackward::backward(const variable_list& gradients) {
     return {std::move(dx), std::move(dweight)};
   }
   Tensor dy = gradients[0];
-  if (is_sum) {
+  if (sums_rows()) {
     c10::DimVector sizes(dy.sizes());
     sizes.back() = int64_t(number_);
     dy = dy.expand(sizes);

@@ -27,6 +27,7 @@ class ArithmeticBackward final : public Pointwise {
   Symbol derivative(size_t edge, Symbol dy, Saved saved) const override;
   int reads() const override { return bool(kept_[0]) + bool(kept_[1]); }
   bool passes_on(size_t edge) const override;
+  bool sums_rows() const override { return operation_ == Operation::Sum || operation_ == Operation::Mean; }
 
   void keep(size_t index, const Tensor& tensor);
   bool keeps_result() const;

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "../recompute/deferral.h"
 #include "../recompute/expression.h"
 #include "../saved/direct.h"
 
@@ -24,9 +25,9 @@ class Region {
     c10::SmallVector<recompute::Expression::Leaf, 8> leaves;
     {
       const recompute::LedgerLock lock;
-      recompute::Expression saved(program_);
+      recompute::Expression saved(program_, /*for_nodes=*/true);
       derive([&](const std::shared_ptr<recompute::Ref>& ref) { return saved.read(ref); });
-      recompute::count(recompute::Event::Rebuilt, saved.cells);
+      for (const auto event : {recompute::Event::Rebuilt, recompute::Event::InPassing}) count(event, saved.cells);
       leaves = std::move(saved.leaves);
     }
     for (const auto& leaf : leaves) program_.give(leaf.loaded, leaf.ref->get());
@@ -130,6 +131,7 @@ class Region {
       const auto* node = dynamic_cast<const Pointwise*>(next.get());
       if (!node || node->released_ || !node->is_fusable() || next->stream() != members_[0].node->stream()) continue;
       if (!has_shape(about(*outlet.edge).shape_as_dim_vector(), outlet.to)) continue;
+      if (node->sums_rows() && !has_shape(about(node->next_edge(0)).shape_as_dim_vector(), Extent::Whole)) continue;
       if (!best || next->sequence_nr() > best->edge->function->sequence_nr()) best = &outlet;
     }
     if (!best) return false;
@@ -229,6 +231,7 @@ std::optional<variable_list> Pointwise::run_region(const Tensor& dy, bool even_a
       torch::autograd::get_current_node().get() != this || !post_hooks().empty() ||
       torch::autograd::AnomalyMode::is_enabled() || !has_programs(dy.device(), dy.dim()))
     return std::nullopt;
+  if (recompute::may_defer_gradient(dy.numel(), sequence_nr())) return std::nullopt;
   Region region(*this, dy);
   if (region.size() == 1 && !even_alone) return std::nullopt;
   // Another thread's backward pass may be releasing them.

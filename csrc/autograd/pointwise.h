@@ -29,6 +29,7 @@ class Pointwise : public Function {
   virtual Symbol derivative(size_t edge, Symbol dy, Saved saved) const = 0;
   virtual int reads() const = 0;
   virtual bool passes_on(size_t /*edge*/) const { return false; }  // the gradient as it is
+  virtual bool sums_rows() const { return false; }
 
   // Runs the region that begins here. It gives nothing where that cannot be done, or would gain nothing.
   std::optional<variable_list> run_region(const Tensor& dy, bool even_alone);

@@ -213,7 +213,8 @@ class ProgramRunner {
     const Program::Operand& operand = tile.program->operands[step.slot];
     const int64_t start = tile.start_in(operand), gap = operand.strides[0], columns = tile.columns;
     float* const values = step.own(tile);
-    if (step.varies && (tile.rows == 1 || gap == columns * operand.step)) return fetch(values, start, tile.count);
+    if (step.varies && !step.stays && (tile.rows == 1 || gap == columns * operand.step))
+      return fetch(values, start, tile.count);
     if (step.stays && std::exchange(tile.loaded[step.index], start) == start) return;
     const int64_t rows = step.is_uniform ? 1 : step.stays ? kTile / columns : tile.rows;
     for (int64_t r = 0; r < rows; ++r) {

@@ -135,7 +135,7 @@ class Gpu final : public Backend {
   }
 
   void program(const Program& call, Workspace& workspace) const override {
-    std::string name = untyped(is_general(call)).name("Fused") + "_x";
+    std::string name = untyped(is_general(call)).name("Fused") + "_0x";
     const auto spell = [&](uint8_t byte) { (name += "0123456789abcdef"[byte >> 4]) += "0123456789abcdef"[byte & 15]; };
     spell(call.dims);
     std::for_each_n(reinterpret_cast<const uint8_t*>(call.code), call.length * sizeof(Instruction), spell);

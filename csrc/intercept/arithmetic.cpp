@@ -52,10 +52,9 @@ bool joins_chain(const Tensor& tensor, bool may_begin) {
   return node && typeid(*node) == typeid(ArithmeticBackward);
 }
 
-// A budget must be able to drop or defer each gradient and each saved tensor of a chain by itself.
 bool takes_call(const Tensor& self, const Tensor& other, bool may_begin) {
   const saved::Scope* scope = autograd::records(self, other) ? saved::current_scope() : nullptr;
-  if (!scope || !scope->route || scope->delegated || scope->budget) return false;
+  if (!scope || !scope->route || scope->delegated) return false;
   return (joins_chain(self, may_begin) || joins_chain(other, may_begin)) && !is_intercepted() &&
          is_fusable(self.scalar_type()) && suits_node(self, self.device()) &&
          (!other.defined() || suits_node(other, self.device()));

@@ -55,10 +55,11 @@ template <class Result, class... Arguments>
 torch::CppFunction shortcut(const RuledOperator& ruled) {
   const c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, key_for(ruled.op));
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::make_unique<TaggingKernel>(ruled));
-  return torch::CppFunction([op = ruled.op.typed<Result(Arguments...)>(), rule = ruled.rule, later, boxed](
+  const bool grows = recompute::growth_of(ruled.op, *ruled.rule) != Growth::None;
+  return torch::CppFunction([op = ruled.op.typed<Result(Arguments...)>(), rule = ruled.rule, later, boxed, grows](
                                 c10::DispatchKeySet keys, Arguments... arguments) -> Result {
     constexpr bool announces = std::is_reference_v<Result> && !compat::Callback::kAlwaysCalls;
-    if (!announces && !recompute::is_tagging(*rule) && !recompute::may_defer())
+    if (!announces && !recompute::is_tagging(*rule) && !(grows && recompute::may_defer()))
       return op.redispatch(keys & later, arguments...);
     return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(boxed, op, keys, arguments...);
   });

@@ -144,8 +144,13 @@ SAFE_OPS_INLINE V compute(V a, [[maybe_unused]] V b, [[maybe_unused]] V c) {
   if constexpr (op == Op::Activate) return Formulas<M, kind>{}.value(a);
   if constexpr (op == Op::Gate) return Formulas<M, kind>{}.gradient(a, b);
   if constexpr (op == Op::Tanh) {
-    const V excess = M::expm1(M::at_most(a + a, M::splat(20)));  // beyond which the result is 1
-    return a == M::splat(0) ? a : excess / (excess + M::splat(2));
+    // Near 0 the quotient would cancel, so a polynomial takes over, which is fitted to a relative 1e-8.
+    const V size = M::at_least(a, -a), square = a * a;
+    V bend = M::fma(M::splat(-0.00590823451), square, M::splat(0.0208081659));
+    bend = M::fma(M::fma(bend, square, M::splat(-0.0537878126)), square, M::splat(0.133319765));
+    bend = M::fma(bend, square, M::splat(-0.333333015));
+    const V far = M::splat(1) - M::splat(2) / (M::exp(size + size) + M::splat(1));
+    return size < M::splat(0.6) ? a * M::fma(square, bend, M::splat(1)) : (a < M::splat(0) ? -far : far);
   }
   return a;
 }

@@ -1,4 +1,5 @@
 // What Python can see and set of recomputation.
+#include "../recompute/packed.h"
 #include "../recompute/policy.h"
 #include "../recompute/rules.h"
 #include "../saved/barrier.h"
@@ -30,6 +31,15 @@ void bind_recipes(pybind11::module_& module) {
     for (const auto& [op, rule] : recompute::ruled_operators())
       found[c10::toString(op.operator_name()).c_str()] = rule->name;
     return found;
+  });
+  // For the check of a GPU's kernels, which must not rest on stock's. Any pooling has the input's size and stride 1.
+  module.def("packed_and_unpacked", [](const Tensor& tensor, int64_t kernel) {
+    const auto windows = windows_of(tensor, tensor, 2, kernel, 1, kernel / 2, 1);
+    const auto packed = tensor.scalar_type() == at::kLong ? recompute::pack_window_indices(tensor, windows)
+                                                          : recompute::pack_zeros_and_ones(tensor);
+    TORCH_CHECK(packed.recipe, "it cannot be packed");
+    std::vector<Tensor> inputs{packed.bits};
+    return packed.recipe->run(inputs, Layout::like(tensor));
   });
   module.def("set_verifying", [](bool on) { return recompute::verifying.exchange(on); });
   module.def("set_marking", [](bool on) { return recompute::marking.exchange(on); });

@@ -1,5 +1,7 @@
 #include "cell.h"
 
+#include <c10/util/bit_cast.h>
+#include <c10/util/hash.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "../saved/direct.h"
@@ -21,6 +23,15 @@ constexpr int64_t kMostUntracked = 64;
 
 // A search looks at this many readers, or a tensor that is read at every step of a loop would make it quadratic.
 constexpr size_t kFewReaders = 8;
+
+// All NaNs count as one, since a program's need not have the bits of stock's.
+template <class Element>
+size_t digest_of_numbers(const Tensor& values) {
+  size_t digest = 0;
+  for (const float value : c10::ArrayRef(values.const_data_ptr<Element>(), values.numel()))
+    digest = c10::hash_combine(digest, value == value ? c10::bit_cast<uint32_t>(value) : UINT32_MAX);
+  return digest;
+}
 
 }  // namespace
 
@@ -308,8 +319,10 @@ void Cell::account() {
 
 size_t digest_of(const Tensor& tensor) {
   const saved::DirectDispatch direct;
-  Tensor values = saved::flat(tensor, tensor.numel(), tensor.scalar_type()).cpu();
-  if (is_fusable(values.scalar_type())) values = values.masked_fill(values.isnan(), NAN);  // NaNs are all alike
+  const Tensor values = saved::flat(tensor, tensor.numel(), tensor.scalar_type()).cpu();
+  if (values.scalar_type() == at::kFloat) return digest_of_numbers<float>(values);
+  if (values.scalar_type() == at::kHalf) return digest_of_numbers<c10::Half>(values);
+  if (values.scalar_type() == at::kBFloat16) return digest_of_numbers<c10::BFloat16>(values);
   return std::hash<std::string_view>()({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
 }
 

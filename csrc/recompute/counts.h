@@ -14,6 +14,7 @@ namespace safe_ops::recompute {
   ROW(Made, "made")                                   \
   ROW(Used, "used")                                   \
   ROW(Rebuilt, "rebuilt")                             \
+  ROW(InPassing, "rebuilt in passing")                \
   ROW(Verified, "verified")                           \
   ROW(MaskDropped, "masks dropped")                   \
   ROW(Unread, "not read")                             \

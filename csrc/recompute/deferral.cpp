@@ -140,6 +140,10 @@ bool may_defer() {
          (has_any.load(std::memory_order_relaxed) || saved::scope_has(&saved::Scope::budget));
 }
 
+bool may_defer_gradient(int64_t elements, uint64_t sequence) {
+  return may_defer() && (DeferredSize::has(elements, sequence) || (LedgerLock(), wide_sizes.count(elements)));
+}
+
 void defer_or_run(Growth growth, const c10::OperatorHandle& op, torch::jit::Stack& stack,
                   c10::function_ref<void()> run) {
   const auto running = torch::autograd::get_current_node();

@@ -33,6 +33,9 @@ class DeferredSize {
 // Whether any operator could be deferred here and now. This is all that code with no budget pays for.
 bool may_defer();
 
+// Whether the running node might have a gradient of that many elements deferred.
+bool may_defer_gradient(int64_t elements, uint64_t sequence);
+
 // Defers the operator on the stack, or else lets `run` compute it.
 void defer_or_run(Growth growth, const c10::OperatorHandle& op, torch::jit::Stack& stack,
                   c10::function_ref<void()> run);

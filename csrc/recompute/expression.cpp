@@ -1,22 +1,24 @@
 #include "expression.h"
 
 #include "../saved/streams.h"
+#include "ledger.h"
 
 namespace safe_ops::recompute {
 
-// A budget keeps what it rebuilds for later readers, since that bounds its work.
 bool Expression::can_compute(const Ref& ref) const {
   if (ref.watch_ || cells == kMostCells) return false;
   const Cell& cell = *ref.cell_;
   const Cell::Output& output = *cell.output;
-  if (cell.is_budgeted() && (cell.readers_.size() > 1 || cell.standing.is_source)) return false;
-  if (verifying && ref.role_ == Ref::Role::Node) return false;
+  // A budget's rebuild keeps what others will read, since that bounds its work.
+  if (for_nodes_ ? verifying.load() : cell.is_budgeted() && (cell.readers_.size() > 1 || cell.standing.is_source))
+    return false;
   return !cell.cache_ && ref.geometry_ == output.geometry && output.layout.sizes() == program_.domain().sizes() &&
          cell.recipe->has_formula(output.layout) && !cell.memory() &&
          output.stream == saved::current_stream(output.layout.device());
 }
 
 Symbol Expression::read(const std::shared_ptr<Ref>& ref, bool is_shared) {
+  if (ref->position_) ref->cell_->ledger.room.note_read(ref->position_);
   const auto is_same = [&](const Known& each) {
     return each.ref->cell_ == ref->cell_ && each.ref->watch_ == ref->watch_ && each.ref->geometry_ == ref->geometry_;
   };

@@ -17,7 +17,7 @@ class Expression {
     bool is_shared;  // it is an ingredient of a cell that stays dropped for other readers
   };
 
-  explicit Expression(ProgramWriter& program) : program_(program) {}
+  Expression(ProgramWriter& program, bool for_nodes) : program_(program), for_nodes_(for_nodes) {}
 
   // What the ref would read. It must broadcast to the program's sizes, in a dtype that can be loaded.
   Symbol read(const std::shared_ptr<Ref>& ref, bool is_shared = false);
@@ -37,6 +37,7 @@ class Expression {
   };
 
   ProgramWriter& program_;
+  bool for_nodes_;  // or else for a rebuild
   c10::SmallVector<Known, 8> known_;
 };
 

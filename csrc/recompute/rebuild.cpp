@@ -56,7 +56,7 @@ bool Rebuild::fuse(Step& step) {
       !cell.recipe->has_formula(layout) || !has_checked_programs(layout.device(), layout.sizes().size()))
     return false;
   auto program = std::make_shared<ProgramWriter>(layout);
-  Expression expression(*program);
+  Expression expression(*program, /*for_nodes=*/false);
   step.result = expression.compute(cell);
   const auto& leaves = expression.leaves;
   const auto rebuilt =
@@ -152,6 +152,7 @@ Tensor Rebuild::run_program(Step& step, std::vector<Tensor>& inputs) {
 void Rebuild::compute(Step& step) {
   RECORD_FUNCTION("safe_ops::rebuild", c10::ArrayRef<const c10::IValue>());
   count(Event::Rebuilt, step.recipes);
+  count(Event::InPassing, step.recipes - 1);
   const Layout& layout = step.cell->output->layout;
   const auto stream = saved::current_stream(layout.device());
   std::vector<Tensor> inputs;
@@ -170,7 +171,7 @@ void Rebuild::compute(Step& step) {
   if (!step.digest) return;
   TORCH_CHECK(digest_of(step.values) == step.digest, "safe_ops: a ", step.values.toString(), " ", step.values.sizes(),
               " that ", step.recipe->name(), " has rebuilt differs from the one in the forward pass.");
-  count(Event::Verified);
+  count(Event::Verified, step.recipes);
 }
 
 }  // namespace safe_ops::recompute

@@ -14,6 +14,7 @@ from .. import _activations
 from .. import functional as F
 from .._guard import patch
 from .._native.gpu import Use
+from .._native.loader import extension
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SMOOTH = next(row.function for row in _activations.TABLE if not row.masked)
@@ -27,6 +28,9 @@ _SHORT_SHAPES = {
     True: {"NCHW": (7, 3, 47, 45), "channels_last": (7, 13, 23, 21), "NC": (301, 37), "groups": (3, 3, 97, 91)},
 }
 _SHORT_SHAPES[True]["words"] = (5, 9001)  # a row of logits takes a whole block of threads
+# These are just large enough to be fused, and so have few enough rows for one kernel to sum the columns.
+_SHAPES |= {"rows": (15, 2200), "scales": (15, 1)}
+_SHORT_SHAPES[True] |= {"rows": (15, 2200), "scales": (15, 1)}
 # Besides torch's allocator for GPUs, NVIDIA's runtime and driver can run out, and so can the CPU.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 
@@ -95,9 +99,15 @@ class _Trial:
         values = self._random(self._shapes[layout][1:2]).abs() + 0.5
         return self._pair(values.to(self.dtype if own else torch.promote_types(self.dtype, torch.float32)), trained)
 
-    def error(self, pairs: list[tuple[Tensor, Tensor]], before: Tensor, activation: str | None) -> float:
-        """Over `pairs`, of which the first is the output, and the gradients. `before` is the activation's input."""
-        output, expected = pairs[0]
+    def error(
+        self,
+        pairs: list[tuple[Tensor, Tensor]],
+        before: Tensor,
+        activation: str | None,
+        ends: tuple[Tensor, Tensor] | None = None,
+    ) -> float:
+        """Over `pairs`, and the gradients of `ends` or else of the first pair. `before` is the activation's input."""
+        output, expected = ends or pairs[0]
         eps = torch.finfo(self.dtype).eps
         dy = torch.empty_like(output, device="cpu").copy_(self._random(output.shape) + 0.5)
         kinks = _activations.BY_NAME[activation].kinks if activation else ()
@@ -108,7 +118,7 @@ class _Trial:
         errors = [_relative_error(*pair) for pair in pairs]
         for actual, reference in zip(gradients, torch.autograd.grad(expected, exact, dy.double()), strict=True):
             # The rounding errors of a channel's sum grow as the square root of its number of terms.
-            terms = dy.numel() / len(actual) if actual.dim() == 1 else 0
+            terms = dy.numel() / actual.numel() if actual.numel() < dy.numel() / 2 else 0
             errors.append(_relative_error(actual, reference, 4 * terms**0.5))
         return torch.stack(errors).max().item() / eps
 
@@ -164,6 +174,30 @@ def _cross_entropy(trial: _Trial, layout: str) -> float:
     return trial.error([(loss, expected)], expected, None)
 
 
+def _fused(trial: _Trial) -> float:
+    """One program gives the whole gradient and both kinds of sums. It reads no result of a stock kernel."""
+    (x, exact), weight = trial.activations("rows"), trial.by_channel("rows", True, own=True)
+    scale = trial.activations("scales")
+
+    def chain(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        curve = x.tanh()
+        return curve * weight + curve * scale
+
+    expected = chain(exact, weight[1], scale[1])
+    with patch():
+        output, curve = chain(x, weight[0], scale[0]), x.detach().tanh()
+    return trial.error([(curve, exact.tanh())], expected, None, ends=(output, expected))
+
+
+def _packed(trial: _Trial) -> float:
+    if extension is None or extension.backend_name(trial.device) is None:
+        return 0
+    cells = torch.rand((2, 3, 41, 37), generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    given = [TF.max_pool2d(cells, 3, 1, 1, return_indices=True)[1], cells > 0.5, cells.round().to(trial.dtype)]
+    back = [extension.packed_and_unpacked(each.to(trial.device), 3).cpu() for each in given]
+    return 0 if all(map(torch.equal, given, back)) else float("inf")
+
+
 def _recomputed(trial: _Trial) -> float:
     """The product saves a chain of two residual blocks, which backward rebuilds."""
 
@@ -195,7 +229,7 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
             cases[f"{name}, in place"] = functools.partial(_activation, name=name, inplace=True)
     cases["add_"] = functools.partial(_add, relu=False)
     cases["add_relu"] = functools.partial(_add, relu=True)
-    for layout in _SHAPES:
+    for layout in ("NCHW", "channels_last", "NC"):
         for name, training, residual, activation in [
             ("batch_norm", True, False, None),
             (f"batch_norm+{_SMOOTH}", True, False, _SMOOTH),
@@ -209,6 +243,7 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
         cases[f"group_norm+{_SMOOTH}, {layout}"] = functools.partial(_group_norm, layout=layout, groups=groups)
     for layout in ("NCHW", "NC"):
         cases[f"cross_entropy, {layout}"] = functools.partial(_cross_entropy, layout=layout)
+    cases |= {"fused arithmetic": _fused, "packing": _packed}
     return cases | {"overwritten input and output": _overwritten, "patch()": _recomputed}
 
 
@@ -223,6 +258,8 @@ def _short_case(use: Use) -> Callable[[_Trial], float]:
         return functools.partial(_activation, name=_activations.BY_KIND[use.family].name, inplace=False)
     if use.family == "losses":  # one layout after the other, in a trial each
         return lambda trial: _worst(_cross_entropy(trial.anew(), layout) for layout in ("NCHW", "words"))
+    if use.family == "programs":
+        return lambda trial: _worst(case(trial.anew()) for case in (_fused, _packed))
     if use.family == "groups":
         return functools.partial(_group_norm, layout="groups", groups=1)
     layout = {"planes": "NCHW", "columns": "channels_last"}[use.family]

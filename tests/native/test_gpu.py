@@ -192,7 +192,7 @@ def test_each_short_check_passes_and_notices_a_kernel_that_stops_early(emulator,
     gpu._prepare(CPU)
     native.before_each_family("cpu", None)
     families = itertools.product(["none", "gelu_tanh", "planes", "columns", "groups"], [False, True])
-    for family, general in [*families, ("losses", True)]:
+    for family, general in [*families, ("losses", True), *[("programs", True)] * (dtype == torch.float32)]:
         use = gpu.Use(CPU, dtype, family, general)
         assert check.first_failure(use) is None
         with standin.set_to(most_blocks=1):

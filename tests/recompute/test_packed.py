@@ -10,15 +10,23 @@ from support import (
     assert_same,
     channels_last,
     consume,
+    growth,
     held_bytes,
     leaf,
     name_of,
+    native,
     recipe_events,
 )
 
 import safe_ops
 
 DROPOUTS = {"noise": lambda x: F.dropout(x, 0.3), "mask": lambda x: torch.native_dropout(x, 0.3, True)[0]}
+
+
+@pytest.fixture(params=["kernels", "no kernels"])
+def with_or_without_kernels(request):
+    if request.param == "no kernels":
+        request.getfixturevalue("no_kernels")
 
 
 @pytest.mark.parametrize("dropout", DROPOUTS.values(), ids=DROPOUTS)
@@ -35,8 +43,8 @@ def test_dropout_keeps_one_bit_and_leaves_the_generator_alone(dropout):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int64], ids=name_of)
-@pytest.mark.parametrize("count", [2, 7, 8, 9, 63, 1000])
-def test_any_number_of_bits(any_size, count, dtype):
+@pytest.mark.parametrize("count", [5, 7, 8, 9, 63, 1000])
+def test_any_number_of_bits(with_or_without_kernels, any_size, count, dtype):
     with safe_ops.patch():
         noise = torch.empty(count, dtype=dtype).bernoulli_(0.5)
         assert_same(consume(noise)(), (noise, 1))
@@ -63,13 +71,40 @@ def poolings(draw):
 
 @hypothesis.settings(max_examples=300, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture])
 @hypothesis.given(poolings(), st.booleans(), st.sampled_from([0.0, 1.0, -1e30, -torch.inf, torch.nan]))
-def test_the_indices_of_any_pooling_come_back(any_size, pooling, last, filler):
+def test_the_indices_of_any_pooling_come_back(with_or_without_kernels, any_size, pooling, last, filler):
     pool, shape, options = pooling
     x = torch.randn(shape).masked_fill(torch.rand(shape) < 0.7, filler)
     x = channels_last(x) if last and len(shape) == len(options["dilation"]) + 2 else x
     with safe_ops.patch():
         output, indices = pool(x.requires_grad_(), **options, return_indices=True)
         assert_same(consume(indices)(), (indices, int(output.min() > -torch.inf)))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4, 23, 19), (2, 3, 9, 10, 11), (1, 2, 150, 140)], ids=str)
+def test_indices_take_one_kernel_each_way(device, any_size, shape, last):
+    x = torch.randn(shape, device=device)
+    x = (channels_last(x) if last else x).requires_grad_()
+    with safe_ops.patch():
+        _output, indices = getattr(F, f"max_pool{len(shape) - 2}d")(x, 3, 2, 1, return_indices=True)
+        with growth(native.kernel_calls) as calls:
+            assert_same(consume(indices)(), (indices, 1))
+    assert calls() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.bfloat16, torch.float16], ids=name_of)
+@pytest.mark.parametrize("count", [1, 8, 13, 4096, 5003])
+def test_bits_take_one_kernel_each_way(device, count, dtype):
+    noise = (torch.rand(1, count) < 0.5).to(device, dtype)
+    with growth(native.kernel_calls) as calls:
+        assert_same(native.packed_and_unpacked(noise, 1), noise)
+    assert calls() == 2
+
+
+def test_index_zero_comes_back_from_any_window(with_or_without_kernels):
+    """A GPU gives it to a window that has nothing above -inf."""
+    indices = torch.zeros(2, 9, 30, dtype=torch.int64)
+    assert_same(native.packed_and_unpacked(indices, 3), indices)
 
 
 @pytest.mark.parametrize(("kernel", "width", "size"), [(3, 256, 1), (15, 300, 1), (17, 300, 8), (5, 3, 8)])

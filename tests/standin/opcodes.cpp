@@ -216,6 +216,7 @@ void define_all() {
   define("fma.rm.f32", [](float a, float b, float c) { return fma_rounding_down(a, b, c); });
   define("ex2.approx.ftz.f32", [](float a) { return std::exp2(a); });
   define("ex2.approx.f32", [](float a) { return std::exp2(a); });
+  define("cvt.rzi.s32.f32", [](float a) { return int32_t(a); });
   define("cvt.rni.f32.f32", [](float a) { return std::nearbyint(a); });
   define("rcp.approx.ftz.f64", [](double a) { return std::bit_cast<uint64_t>(1 / a) >> 32 << 32; });  // a first guess
   define("prmt.u32", [](uint32_t low, uint32_t high, uint32_t choices) { return permute(low, high, choices); });

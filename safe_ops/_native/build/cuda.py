@@ -67,7 +67,7 @@ def architecture_for(capability: tuple[int, int]) -> str:
 
 def compile_kernel(name: str, architecture: str, *options: str) -> nvrtc.Output:
     """csrc/cuda/gpu.cpp makes the names."""
-    words, _, code = name.removeprefix("safe_ops_").partition("_x")
+    words, _, code = name.removeprefix("safe_ops_").partition("_0x")
     kernel, dtype, lanes, *traits = words.split("_")
     macros = {"NAME": name, "KERNEL": kernel, "DTYPE": dtype, "LANES": lanes}
     if code:
@@ -87,7 +87,7 @@ def _write(target: Path, image: bytes) -> None:
 
 def _file_name(name: str) -> str:
     """A program's instructions would make it too long."""
-    words, _, code = name.partition("_x")
+    words, _, code = name.partition("_0x")
     return f"{words}_{digest([], code)}" if code else name
 
 
