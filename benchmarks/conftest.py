@@ -12,13 +12,14 @@ import torch
 
 from safe_ops._tools.bench import race
 
-ROUNDS = 7
+ROUNDS, MOST_ROUNDS = 7, 40
 RATIOS = defaultdict(list)
 
 
 def pytest_addoption(parser):
     parser.addoption("--publish", action="store_true", help="store the results, and remake the docs' tables and chart")
     parser.addoption("--rounds", type=int, default=ROUNDS, help="for the families of models, and the peers")
+    parser.addoption("--most-rounds", type=int, default=MOST_ROUNDS, help="until a family's ratio is good to 3%%")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ class Case(NamedTuple):
     input: Callable[[], torch.Tensor]
     memory: float  # the most that its peak may be by default, as a share of stock's
     more: float | None = None  # likewise, with recompute="more"
-    time: float = 1.10  # the most that a step may take by default
+    time: float = 1.02  # the most that a step may take by default
 
 
 def vision(name, **options):
@@ -123,9 +123,9 @@ CASES = {
     "resnet50_frozen": Case("ResNet-50 with FrozenBatchNorm2d", frozen_resnet, images(16), 1.00, more=0.85),
     "resnet50_gn": Case("ResNet-50 with GroupNorm", timm("resnet50_gn"), images(8), 0.66, time=0.97),
     "faster_rcnn": Case("Faster R-CNN", FasterRCNN, images(2, 512), 1.00),
-    "convnext_tiny": Case("ConvNeXt-T", timm("convnext_tiny"), images(8), 0.56, more=0.30, time=1.03),
-    "vit_small": Case("ViT-S", timm("vit_small_patch16_224"), images(16), 0.69, time=1.03),
-    "swin_tiny": Case("Swin-T", timm("swin_tiny_patch4_window7_224"), images(8), 0.69, time=1.03),
+    "convnext_tiny": Case("ConvNeXt-T", timm("convnext_tiny"), images(8), 0.56, more=0.30),
+    "vit_small": Case("ViT-S", timm("vit_small_patch16_224"), images(16), 0.69),
+    "swin_tiny": Case("Swin-T", timm("swin_tiny_patch4_window7_224"), images(8), 0.69),
     "dynunet": Case("MONAI DynUNet", monai("DynUNet", filters=WIDTHS, **DYNUNET), volumes(2, 64), 0.76, time=0.97),
     "monai_unet": Case(
         "MONAI UNet",
@@ -136,10 +136,10 @@ CASES = {
     ),
     "segresnet": Case("MONAI SegResNet", monai("SegResNet", init_filters=16), volumes(1, 64), 0.68, time=0.97),
     "diffusion_unet": Case("Diffusion U-Net", Denoiser, images(4, 64), 0.53, time=0.97),
-    "llama": Case("Llama", llama, tokens(4, 512), 0.63, time=1.03),
-    "llama_lora": Case("Llama with LoRA", lora, tokens(4, 512), 1.00, time=1.03),
-    "gpt2": Case("GPT-2", language("GPT2", hidden_size=512), tokens(4, 256), 0.43, time=1.03),
-    "bert": Case("BERT", language("Bert", hidden_size=512, intermediate_size=2048), tokens(8, 128), 0.58, time=1.03),
+    "llama": Case("Llama", llama, tokens(4, 512), 0.63),
+    "llama_lora": Case("Llama with LoRA", lora, tokens(4, 512), 1.00),
+    "gpt2": Case("GPT-2", language("GPT2", hidden_size=512), tokens(4, 256), 0.43),
+    "bert": Case("BERT", language("Bert", hidden_size=512, intermediate_size=2048), tokens(8, 128), 0.58),
 }
 
 

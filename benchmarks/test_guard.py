@@ -50,7 +50,18 @@ def test_guard(time_against_stock, report, require, name, make, shape, target):
 def test_a_converted_mlp(time_against_stock, report):
     x = torch.randn(32, 64)
     steps = {OURS: measure.training_step(safe_ops.convert(mlp()), x), STOCK: measure.training_step(mlp(), x)}
-    report("converted MLP: time", time_against_stock(steps, rounds=101)[OURS], "at most 1.35")
+    report("converted MLP: time", time_against_stock(steps, rounds=101)[OURS], "at most 1.10")
+
+
+def test_hooks_that_do_nothing(time_against_stock, report):
+    """PyTorch's own part of the guard's cost."""
+    step = measure.training_step(mlp(), torch.randn(32, 64))
+
+    def hooked():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+            step()
+
+    report("MLP under hooks that do nothing: time", time_against_stock({OURS: hooked, STOCK: step}, 101)[OURS], "none")
 
 
 def test_refilling_a_storage(report):

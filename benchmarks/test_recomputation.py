@@ -9,11 +9,12 @@ from safe_ops._tools.bench.variants import MORE
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_family(report, require, record, rounds, name):
+def test_family(request, report, require, record, rounds, name):
     case, race = CASES[name], race_of(name, [OURS, MORE, STOCK])
-    ours, more, stock = results = race.run(rounds, "warm")
+    ours, more, stock = results = race.run(rounds, "warm", request.config.getoption("most_rounds"))
     record("families", results)
     report(f"{name}: step time", 1 / ours.speedup, f"at most {case.time}")
+    report("all families: step time", 1 / ours.speedup, "at most 0.95")
     report(f"{name}, more: step time", 1 / more.speedup, "at most 1.15" if case.more else "none")
     require(
         {

@@ -140,6 +140,25 @@ struct MaxPool {
   int64_t* indices = nullptr;
 };
 
+// Linear, over the last three dimensions of a contiguous [planes, depth, height, width] array.
+struct Upsample {
+  struct Tap {
+    int64_t cells[2];
+    double weights[2];
+  };
+
+  struct Axis {
+    int64_t input = 1, output = 1;
+    const Tap* taps = nullptr;  // one for each output; the depth may have none
+  };
+
+  Dtype dtype = Dtype::Float;
+  int64_t planes = 1;
+  Axis axes[3];
+  const void* x = nullptr;
+  void* y = nullptr;
+};
+
 constexpr int kScratchAlignment = 64;
 
 // Scratch memory on the tensors' device. It lasts for the work that one call queues.
@@ -170,8 +189,9 @@ struct Backend {
   virtual void loss(const Loss& call, Workspace& workspace) const = 0;
   virtual void program(const Program& call, Workspace& workspace) const = 0;
   virtual void code_windows(const WindowCodes& call, Workspace& workspace) const = 0;
-  // False if it has no such kernel, because stock's is as good.
+  // These two are false if it has no such kernel, because stock's is as good.
   virtual bool max_pool(const MaxPool&, Workspace&) const { return false; }
+  virtual bool upsample(const Upsample&, Workspace&) const { return false; }
 
  protected:
   ~Backend() = default;

@@ -50,6 +50,7 @@ class ActivationBackward : public Pointwise {
   }
 
   int reads() const override { return 1; }
+  bool reads_parameter() const override { return bool(kept_.ref()->parameter()); }
   variable_list backward(const variable_list& gradients) override;
   bool release() override;
 

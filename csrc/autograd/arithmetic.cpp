@@ -24,11 +24,12 @@ ArithmeticBackward::ArithmeticBackward(Operation operation, const Tensor& self, 
     : Pointwise(other.defined() ? torch::autograd::collect_next_edges(self, other)
                                 : torch::autograd::collect_next_edges(self)),
       operation_(operation),
+      has_number_(!other.defined() || other.unsafeGetTensorImpl()->is_wrapped_number()),
       number_(number) {
   const bool is_product = operation == Operation::Multiply, is_quotient = operation == Operation::Divide;
   const bool keeps_all = operation == Operation::Prelu || operation == Operation::Power;
-  if (other.defined() && (keeps_all || is_quotient || (is_product && should_compute_output(0)))) keep(1, other);
-  if (keeps_all || ((is_product || is_quotient) && other.defined() && should_compute_output(1))) keep(0, self);
+  if (!has_number_ && (keeps_all || is_quotient || (is_product && should_compute_output(0)))) keep(1, other);
+  if (keeps_all || ((is_product || is_quotient) && !has_number_ && should_compute_output(1))) keep(0, self);
 }
 
 void ArithmeticBackward::keep(size_t index, const Tensor& tensor) {
@@ -55,6 +56,10 @@ std::string ArithmeticBackward::name() const {
   return c10::str("Safe", names[size_t(operation_)], "Backward");
 }
 
+bool ArithmeticBackward::reads_parameter() const {
+  return std::any_of(kept_, kept_ + 2, [](const auto& ref) { return ref && ref->parameter(); });
+}
+
 bool ArithmeticBackward::passes_on(size_t edge) const {
   return operation_ == Operation::Add || operation_ == Operation::Copy ||
          (operation_ == Operation::Subtract && edge == 0);
@@ -64,12 +69,11 @@ bool ArithmeticBackward::passes_on(size_t edge) const {
 template <class Value, class Read>
 Value ArithmeticBackward::slope(size_t edge, const Value& dy, const Read& kept) const {
   if (passes_on(edge)) return dy;
-  const bool has_number = num_outputs() == 1;
   switch (operation_) {
     case Operation::Multiply:
-      return has_number ? dy * number_ : dy * kept(1 - edge);
+      return has_number_ ? dy * number_ : dy * kept(1 - edge);
     case Operation::Divide:
-      if (has_number) return dy / number_;
+      if (has_number_) return dy / number_;
       return edge == 0 ? dy / kept(1) : -dy * (kept(0) / kept(1) / kept(1));
     case Operation::Power:
       return dy * ((number_ == 2 ? kept(0) : kept(0) * kept(0)) * number_);
@@ -125,7 +129,8 @@ variable_list ArithmeticBackward::backward(const variable_list& gradients) {
     dy = dy.expand(sizes);
   }
   variable_list out(num_outputs());
-  for (size_t edge = 0; edge < out.size(); ++edge) out[edge] = wanted(edge) ? slope(edge, dy, kept) : Tensor();
+  // A divisor's gradient goes first, since it takes more room on the way.
+  for (size_t edge = out.size(); edge-- > 0;) out[edge] = wanted(edge) ? slope(edge, dy, kept) : Tensor();
   return out;
 }
 

@@ -5,30 +5,28 @@
 // them on. That fuses a hand-written norm, activation or gate, however it is spelled.
 #pragma once
 
-#include <unordered_map>
-
-#include "../launch/program.h"
+#include "../recompute/operations.h"
 #include "function.h"
 
 namespace safe_ops::autograd {
 
-class Region;
-
+// It has at most two edges, and reads at most two tensors.
 class Pointwise : public Function {
  public:
   using Function::Function;
-
-  // It has at most two edges, and reads at most two tensors.
-  virtual bool is_fusable() const = 0;
-
- protected:
-  friend class Region;
   using Saved = c10::function_ref<Symbol(const std::shared_ptr<recompute::Ref>&)>;
+
+  virtual bool is_fusable() const = 0;
 
   // The gradient for an edge, before any sum over what was broadcast.
   virtual Symbol derivative(size_t edge, Symbol dy, Saved saved) const = 0;
+
+ protected:
+  friend class Region;
+
   virtual int reads() const = 0;
-  virtual bool passes_on(size_t /*edge*/) const { return false; }  // the gradient as it is
+  virtual bool reads_parameter() const = 0;
+  virtual bool passes_on(size_t /*edge*/) const { return false; }  // the gradient's values as they are
   virtual bool sums_rows() const { return false; }
 
   // Runs the region that begins here. It gives nothing where that cannot be done, or would gain nothing.
@@ -37,7 +35,12 @@ class Pointwise : public Function {
   variable_list backward_of_nothing() override;
 
  private:
-  std::unordered_map<int, variable_list> ahead_;  // by backward pass
+  struct Ahead {
+    int pass;
+    Tensor gradients[2];
+  };
+
+  c10::SmallVector<Ahead, 1> ahead_;
 };
 
 }  // namespace safe_ops::autograd

@@ -43,6 +43,10 @@ class ByDtype final : public Backend {
     of(kLightestUnit).code_windows(call, workspace);
   }
 
+  bool upsample(const Upsample& call, Workspace& workspace) const override {
+    return of(call.dtype).upsample(call, workspace);
+  }
+
   bool max_pool(const MaxPool& call, Workspace& workspace) const override {
     return of(call.dtype).max_pool(call, workspace);
   }

@@ -36,6 +36,7 @@ SAFE_OPS_PRAGMA(GCC target(SAFE_OPS_TARGET))
 #include "normalize.h"
 #include "pooling.h"
 #include "program.h"
+#include "upsampling.h"
 
 namespace safe_ops::cpu {
 namespace {
@@ -63,6 +64,11 @@ struct Kernels final : Backend {
 
   bool max_pool(const MaxPool& call, Workspace& workspace) const override {
     run_max_pool<SAFE_OPS_DTYPE>(call, workspace);
+    return true;
+  }
+
+  bool upsample(const Upsample& call, Workspace& workspace) const override {
+    run_upsample<SAFE_OPS_DTYPE>(call, workspace);
     return true;
   }
 

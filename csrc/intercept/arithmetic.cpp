@@ -86,7 +86,7 @@ Tensor binary(DispatchKeySet keys, const Tensor& self, const Tensor& other, cons
   double number = 0;
   if (takes && !second.defined())
     number = other.scalar_type() == at::kLong ? *other.const_data_ptr<int64_t>() : *other.const_data_ptr<double>();
-  return route<Operator>(takes, operation, second, number, keys, self, other, alpha...);
+  return route<Operator>(takes, operation, other, number, keys, self, other, alpha...);
 }
 
 Tensor power(DispatchKeySet keys, const Tensor& self, const Scalar& exponent) {
@@ -117,8 +117,13 @@ Tensor cast(DispatchKeySet keys, const Tensor& self, std::optional<c10::ScalarTy
 // It lies below autograd, so that it serves every grad mode.
 template <class Operator, Operation operation>
 Tensor curve(DispatchKeySet keys, const Tensor& self) {
-  if (!saved::routing() || !recompute::computes_curves_of(self)) return Operator::redispatch(to_backend(keys), self);
-  return apply_once(recompute::curve_of(operation), self, Layout::for_pointwise(self));
+  if (!saved::routing_below() || !recompute::computes_curves_of(self))
+    return Operator::redispatch(to_backend(keys), self);
+  ProgramWriter program(Layout::for_pointwise(self));
+  Tensor result = program.domain().empty();
+  program.store(program.apply(recompute::curve_of(operation), {program.load(self)}), result);
+  program.run();
+  return result;
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Sends stock's activations, adds, norms, max-pooling and cross-entropy to our ops while the current scope asks for
-// that.
+// Sends stock's activations, adds, norms, max-pooling, upsampling and cross-entropy to our ops while the current scope
+// asks for that.
 //
 // An op that may round otherwise than stock's is routed in every grad mode, so that a pass with gradients has the bits
 // of one without.
@@ -11,6 +11,8 @@
 #include <ATen/ops/instance_norm_ops.h>
 #include <ATen/ops/max_pool2d_with_indices_ops.h>
 #include <ATen/ops/nll_loss_nd_ops.h>
+#include <ATen/ops/upsample_bilinear2d_ops.h>
+#include <ATen/ops/upsample_trilinear3d_ops.h>
 
 #include "../autograd/function.h"
 #include "../autograd/overwrite.h"
@@ -178,12 +180,22 @@ Tensor routed_nll_loss(DispatchKeySet keys, const Tensor& input, const Tensor& t
 std::tuple<Tensor, Tensor> routed_max_pool(DispatchKeySet keys, const Tensor& input, c10::IntArrayRef kernel,
                                            c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation,
                                            bool ceil_mode) {
-  if (routing() && is_ordinary(input) && recompute::is_large_enough_to_fuse(input)) {
+  if (saved::routing_below() && is_ordinary(input) && recompute::is_large_enough_to_fuse(input)) {
     auto results = max_pool2d(input, kernel, stride, padding, dilation, ceil_mode);
     if (std::get<0>(results).defined()) return results;
   }
   return at::_ops::max_pool2d_with_indices::redispatch(to_backend(keys), input, kernel, stride, padding, dilation,
                                                        ceil_mode);
+}
+
+template <class Operator, class... Scales>
+Tensor routed_upsample(DispatchKeySet keys, const Tensor& input, c10::SymIntArrayRef sizes, bool align_corners,
+                       Scales... scales) {
+  if (const auto known = c10::asIntArrayRefSlowOpt(sizes); known && saved::routing_below()) {
+    Tensor result = upsample(input, *known, align_corners, {scales...});
+    if (result.defined()) return result;
+  }
+  return Operator::redispatch(to_backend(keys), input, sizes, align_corners, scales...);
 }
 
 template <Place place>
@@ -235,6 +247,9 @@ void route_stock_ops() {
   route_composites<Place::Below>(below);
   route_arithmetic(below);
   below.impl("max_pool2d_with_indices", &routed_max_pool);
+  using Scale = std::optional<double>;
+  below.impl("upsample_bilinear2d", &routed_upsample<at::_ops::upsample_bilinear2d, Scale, Scale>);
+  below.impl("upsample_trilinear3d", &routed_upsample<at::_ops::upsample_trilinear3d, Scale, Scale, Scale>);
   // Below autograd, the in-place activations have the kernels for their rules.
   observe_cheap_ops(/*more=*/false, /*budget=*/false);
 #define SAFE_OPS_ROW(kind, name, ...)                              \

@@ -19,16 +19,20 @@ class Launch final : Workspace {
   void backward(const Backward& call);
   void moments(Dtype dtype, Shape shape, const void* x, double* out);
   void loss(const Loss& call);
-  void program(const Program& call);
+  void program(const Program& call, double bytes);
   void code_windows(const WindowCodes& call);
   bool max_pool(const MaxPool& call);
+  bool upsample(const Upsample& call);
 
   // How many kernel calls this process has made.
   static int64_t count();
 
+  // The bytes that those of a GPU have had to read and write, leaving out what is for each channel or position.
+  static int64_t bytes_moved();
+
  private:
   void* allocate(size_t bytes) override;
-  const Backend& next();
+  const Backend& next(double bytes = 0);
 
   c10::Device device_;
   c10::OptionalDeviceGuard guard_;

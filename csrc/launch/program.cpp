@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <ATen/ExpandUtils.h>
+
 #include <cstring>
 
 #include "families.h"
@@ -58,12 +60,18 @@ Symbol ProgramWriter::load(c10::ScalarType dtype) {
 
 Symbol ProgramWriter::load(const Tensor& tensor) {
   const Symbol loaded = load(tensor.scalar_type());
-  give(loaded, tensor);
+  operands_.back().tensor = tensor;
   return loaded;
 }
 
-void ProgramWriter::give(Symbol loaded, Tensor tensor) {
-  operands_[code_[loaded.index].slot].tensor = std::move(tensor);
+bool ProgramWriter::give(Symbol loaded, Tensor tensor) {
+  const Instruction& step = code_[loaded.index];
+  const bool fits =
+      step.type == Type::Bit ||
+      (is_ordinary(tensor) && tensor.device() == domain_.device() && is_loadable(tensor.scalar_type()) &&
+       type_of(tensor.scalar_type()) == step.type && at::is_expandable_to(tensor.sizes(), domain_.sizes()));
+  operands_[step.slot].tensor = std::move(tensor);
+  return fits;
 }
 
 Symbol ProgramWriter::as_bits(Symbol loaded, const Layout& layout) {
@@ -162,16 +170,10 @@ void ProgramWriter::run() {
     if (step.op == Op::RowSum) step.varies = false;
     if (step.op == Op::Load || step.op == Op::Store) step.varies = program.operands[step.slot].step != 0;
   }
-  Launch(domain_.device()).program(program);
+  size_t bytes = 0;
+  for (const Operand& each : operands_) bytes += std::min(each.tensor.nbytes(), each.tensor.storage().nbytes());
+  Launch(domain_.device()).program(program, bytes);
   operands_.clear();
-}
-
-Tensor apply_once(Op op, const Tensor& input, const Layout& layout) {
-  ProgramWriter program(layout);
-  Tensor result = layout.empty();
-  program.store(program.apply(op, {program.load(input)}), result);
-  program.run();
-  return result;
 }
 
 }  // namespace safe_ops

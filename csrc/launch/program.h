@@ -45,10 +45,10 @@ class ProgramWriter {
   const Layout& domain() const { return domain_; }
   bool can_sum() const;
 
-  // Give each load its tensor before the program runs.
+  // Give each load its tensor before the program runs. One that has another dtype or does not broadcast is refused.
   Symbol load(c10::ScalarType dtype);
   Symbol load(const Tensor& tensor);
-  void give(Symbol loaded, Tensor tensor);
+  [[nodiscard]] bool give(Symbol loaded, Tensor tensor);
   Symbol as_bits(Symbol loaded, const Layout& layout);  // its tensor is the mask of one that lies so
 
   Symbol number(double value);
@@ -96,8 +96,5 @@ SAFE_OPS_OPERATOR(/, Divide)
 inline Symbol operator-(Symbol a) {
   return a.writer->apply(Op::Negate, {a});
 }
-
-// Runs a program of one instruction.
-Tensor apply_once(Op op, const Tensor& input, const Layout& layout);
 
 }  // namespace safe_ops

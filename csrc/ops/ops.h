@@ -59,6 +59,10 @@ Tensor instance_norm(const Tensor& input, const NormArguments& arguments);
 std::tuple<Tensor, Tensor> max_pool2d(const Tensor& input, c10::IntArrayRef kernel, c10::IntArrayRef stride,
                                       c10::IntArrayRef padding, c10::IntArrayRef dilation, bool ceil_mode);
 
+// Bilinear or trilinear, with no history.
+Tensor upsample(const Tensor& input, c10::IntArrayRef sizes, bool align_corners,
+                c10::ArrayRef<std::optional<double>> scales);
+
 // The targets are class indices, and `reduction` is an at::Reduction.
 Tensor cross_entropy(const Tensor& input, const Tensor& target, const Tensor& weight, int64_t reduction,
                      int64_t ignored, double smoothing);

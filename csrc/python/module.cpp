@@ -61,4 +61,5 @@ PYBIND11_MODULE(_C, module) {
     return parameter_counts;
   });
   module.def("kernel_calls", &Launch::count);
+  module.def("bytes_moved", &Launch::bytes_moved);
 }

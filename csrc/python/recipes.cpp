@@ -26,6 +26,10 @@ void bind_recipes(pybind11::module_& module) {
         hardware, bytes, elements, newly_kept, {added.first, added.second}, {all.first, all.second}};
     return recompute::name_of(recompute::policy::judge(offer, may_be_shared));
   });
+  module.def("gpu_speeds", [] {
+    const auto& speeds = recompute::policy::speeds_of(recompute::Hardware::Gpu);
+    return std::pair(speeds.flops, speeds.launch);
+  });
   module.def("rules", [] {
     pybind11::dict found;
     for (const auto& [op, rule] : recompute::ruled_operators())

@@ -6,14 +6,12 @@
 namespace safe_ops::recompute::policy {
 namespace {
 
-// The most work that a recipe may add to the step.
-struct Prices {
-  double moved;  // for each byte that it frees; one pointwise op moves 2 or 3
-  double flops;  // for each element that it frees; a product that sums over 200 terms takes 400
-};
+// By Hardware. The GPU's row is an H100's in 16 bits, from its data sheet: 3.35 TB/s, and two thirds of 989 TFLOPS.
+constexpr Speeds kSpeeds[] = {{8, 1e5, 4}, {200, 8e6, 2}};
 
-// By Hardware. No GPU has been timed, so its row is the CPU's.
-constexpr Prices kPrices[] = {{16, 400}, {16, 400}};
+// The most time that a recipe may add to the step for each byte that it frees: by moving bytes, of which one pointwise
+// op moves 2 or 3, and by products.
+constexpr double kMostMoved = 16, kMostInProducts = 12.5;
 
 // A rebuild also reads recipes that are in use already. They are usually shared, but at worst they all run for it, and
 // then it may take this many times the prices.
@@ -38,13 +36,6 @@ constexpr int64_t kRoom = 4;
 // Half of that is enough for a tensor that is this many times smaller than all that is held.
 constexpr int64_t kSlight = 32;
 
-// What a device does in the time that a copy takes to move one byte, and what it takes to start an operator.
-struct Speeds {
-  double flops, launch;
-};
-
-constexpr Speeds kSpeeds[] = {{8, 1e5}, {200, 8e6}};
-
 // Losing a source for good counts as this many passes over it.
 constexpr double kLostSource = 512;
 
@@ -66,14 +57,19 @@ constexpr int64_t kBlameless = 64;
 constexpr int64_t kLongestChain = 16;
 
 bool is_affordable(const Offer& offer, double freed) {
-  const Prices& prices = kPrices[int(offer.hardware)];
+  const Speeds& speeds = speeds_of(offer.hardware);
+  const double most_flops = kMostInProducts * speeds.element * speeds.flops;  // for each element
   const auto fits = [&](const Work& work, double bytes) {
-    return work.moved <= prices.moved * bytes && work.flops <= prices.flops * bytes * offer.elements / offer.bytes;
+    return work.moved <= kMostMoved * bytes && work.flops <= most_flops * bytes * offer.elements / offer.bytes;
   };
   return fits(offer.added, freed) && fits(offer.all, kWithShared * offer.bytes);
 }
 
 }  // namespace
+
+const Speeds& speeds_of(Hardware hardware) {
+  return kSpeeds[int(hardware)];
+}
 
 Event judge(const Offer& offer, bool may_be_shared) {
   const int64_t freed = offer.bytes - offer.newly_kept;
@@ -112,7 +108,7 @@ bool has_room(int64_t freed, int64_t held, int64_t bytes) {
 }
 
 double time_of(const Work& work, Hardware hardware) {
-  const Speeds& speeds = kSpeeds[int(hardware)];
+  const Speeds& speeds = speeds_of(hardware);
   return speeds.launch + work.moved + work.flops / speeds.flops;
 }
 

@@ -20,6 +20,12 @@ struct Work {
 
 enum class Hardware { Cpu, Gpu };
 
+// What a device does in the time that a copy takes to move one byte, and what it takes to start an operator.
+struct Speeds {
+  double flops, launch;
+  double element;  // the bytes of the dtype that has those flops; one twice as wide has about half
+};
+
 // What it would take to drop one tensor.
 struct Offer {
   Hardware hardware;
@@ -45,6 +51,8 @@ struct Demand {
 };
 
 namespace policy {
+
+const Speeds& speeds_of(Hardware hardware);
 
 // Used, NoGain or TooCostly. `may_be_shared` says that the ingredients are likely to serve later tensors too.
 Event judge(const Offer& offer, bool may_be_shared);

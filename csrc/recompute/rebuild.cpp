@@ -143,7 +143,10 @@ Tensor Rebuild::run_program(Step& step, std::vector<Tensor>& inputs) {
   const auto is_spare = [&](const Tensor& input) { return Recipe::is_spare(input, program.domain()); };
   const auto spare = std::find_if(inputs.begin(), inputs.end(), is_spare);
   Tensor values = spare == inputs.end() ? program.domain().empty() : *spare;
-  for (size_t i = 0; i < inputs.size(); ++i) program.give(step.inputs[i].loaded, std::move(inputs[i]));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool fits = program.give(step.inputs[i].loaded, std::move(inputs[i]));
+    TORCH_CHECK(fits, "safe_ops: a tensor from which another was to be rebuilt has changed its shape or dtype.");
+  }
   program.store(step.result, values);
   program.run();
   return values;

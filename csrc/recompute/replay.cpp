@@ -71,8 +71,6 @@ void Replay::add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowe
 }
 
 Tensor Replay::run(std::vector<Tensor>& inputs, const Layout& layout) const {
-  if (operation == Operation::Tanh || operation == Operation::Sigmoid)
-    return apply_once(curve_of(operation), inputs[0], layout);
   saved::Reading reading;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (i == 0 && in_place_) {
@@ -97,6 +95,8 @@ Tensor Replay::run(std::vector<Tensor>& inputs, const Layout& layout) const {
     }
   }
   const auto restore = c10::make_scope_exit([before = precision.impose()] { before.impose(); });
+  auto& routes = saved::this_thread().replay_routes;
+  const auto unroute = c10::make_scope_exit([&, before = std::exchange(routes, was_routed_)] { routes = before; });
   const auto call = [&] { op_.callBoxed(stack); };
   draw ? draw->repeat(call) : call();
   return std::move(stack.front()).toTensor();

@@ -3,6 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "../saved/scope.h"
 #include "draw.h"
 #include "operations.h"
 #include "precision.h"
@@ -48,7 +49,7 @@ class Replay final : public Recipe {
   void add_ingredient(const Tensor& tensor, int64_t bytes, int64_t borrowed);
 
   c10::OperatorHandle op_;
-  bool in_place_;
+  bool in_place_, was_routed_ = saved::routing();
   std::vector<c10::IValue> arguments_;  // without their tensors
   c10::SmallVector<Gap, 3> gaps_;
 };

@@ -45,6 +45,12 @@ inline bool routing() {
   return scope_has(&Scope::route);
 }
 
+// For the kernels below autograd, which a replay reaches too. It must take the one that the forward pass took.
+inline bool routing_below() {
+  const std::optional<bool> replay = this_thread().replay_routes;
+  return replay ? *replay : routing();
+}
+
 inline bool recomputing() {
   return scope_has(&Scope::recompute);
 }

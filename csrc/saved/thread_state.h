@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "barrier.h"
@@ -36,6 +37,8 @@ struct ThreadState {
   std::vector<std::weak_ptr<Claim>> unsettled;
 
   bool in_ruled_operator = false;
+  std::optional<bool>
+      replay_routes;  // while a recipe is replayed, whether its operator first ran in a scope that routes
   const c10::TensorImpl* unread = nullptr;  // the argument of the running operator that backward will not read
   Workspaces workspaces;
 

@@ -4,7 +4,7 @@ import dataclasses
 import gc
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from .._torch import profiling
 
 Step = Callable[[], object]
+Times = dict[str, list[float]]
 
 
 def peak_memory(step: Step, device: torch.device) -> int:
@@ -55,15 +56,24 @@ def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
 
 
 def race(
-    steps: Mapping[str, Step], device: torch.device, rounds: int, min_seconds: float = 0.02
-) -> dict[str, list[float]]:
-    """Each step's time in each round. The steps take turns, so that a change in the machine's load hits all."""
+    steps: Mapping[str, Step],
+    device: torch.device,
+    rounds: int,
+    undecided: Callable[[Times], Sequence[str]] = lambda times: (),
+    min_seconds: float = 0.02,
+) -> Times:
+    """Each step's time in each round. The steps take turns, so that a change in the machine's load hits all.
+
+    After that many rounds, those that `undecided` names go on.
+    """
     trial = {name: seconds(step, device) for name, step in steps.items()}
     calls = {name: max(1, round(min_seconds / trial[name])) for name in steps}
     done = int(min(trial.values()) > 1)  # a trial of over a second is as good as a round
     times = {name: [trial[name]] * done for name in steps}
-    for index in range(done, rounds):
-        for name in list(steps)[:: 1 if index % 2 else -1]:
+    for index in itertools.count(done):
+        if not (names := list(steps) if index < rounds else undecided(times)):
+            break
+        for name in names[:: 1 if index % 2 else -1]:
             times[name].append(seconds(steps[name], device, calls[name]))
     return times
 

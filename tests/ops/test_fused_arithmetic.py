@@ -198,6 +198,92 @@ def test_no_more_memory_than_stock(name):
         assert measure.peak_memory(step, CPU) <= 1.01 * stock
 
 
+def mlp(x):
+    return torch.cat([x] * 4).exp().view(4, *x.shape).sum(0)
+
+
+def skips(x, *_):
+    early = [x * (index + 2.0) for index in range(6)]
+    for _ in range(6):
+        x = x.flip(0) + early.pop(0)
+    return x
+
+
+BRANCHED = {
+    "scaled residual": lambda x, other, weight: x * 1.4 + mlp(x),
+    "product beside a branch": lambda x, other, weight: x * other + mlp(x),
+    "unrelated branch": lambda x, other, weight: (lambda early: mlp(x).sum() + (early * 2).flip(0).sum())(x * other),
+    "skips": skips,
+    "two curves": lambda x, other, weight: x.tanh() + other.tanh(),
+    "sum": lambda x, other, weight: x.flip(0).sum(-1, keepdim=True) * other,
+    "float32 scale": lambda x, other, weight: x.detach().bfloat16() * weight[0] * 2,
+    "float32 divisor": lambda x, other, weight: x.bfloat16() / weight[0],
+}
+
+
+@pytest.mark.parametrize("name", BRANCHED)
+def test_no_gradient_is_made_early_at_a_cost(name):
+    inputs = inputs_of((256, 512))
+
+    def step():
+        torch.autograd.grad(BRANCHED[name](*inputs).flip(()).sum(), inputs, allow_unused=True)
+
+    stock = measure.peak_memory(step, CPU)
+    with safe_ops.patch():
+        assert measure.peak_memory(step, CPU) <= 1.01 * stock
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_weight_that_has_changed_its_shape_gets_stocks_error(size):
+    x, weight = leaf(6, 16, dtype=torch.float32), torch.nn.Parameter(torch.ones(16))
+    with safe_ops.patch():
+        y = x * weight * 2
+    weight.data = torch.empty(0)
+    weight.data = torch.ones(size)
+    with pytest.raises(RuntimeError, match="must match the size"):
+        y.backward(torch.ones_like(y))
+
+
+def test_a_weight_that_a_later_branch_brings_back_is_not_read_early():
+    x, weight = leaf(6, 16, dtype=torch.float32), torch.nn.Parameter(torch.ones(16))
+
+    def refill(_):
+        weight.untyped_storage().resize_(64).copy_(torch.ones(16).untyped_storage())
+
+    with safe_ops.patch():
+        early, late = x * weight, x.flip(0)
+        y = (early + late) * 2
+    late.register_hook(refill)
+    weight.untyped_storage().resize_(0)
+    del early
+    assert_same(torch.autograd.grad(y, x, torch.ones_like(y))[0], torch.full_like(y, 4))
+
+
+def test_a_gradient_is_summed_before_it_is_narrowed():
+    x, gate = torch.ones(2, 3, 40, 40), leaf(2, 3, 1, 1, dtype=torch.float16)
+    with safe_ops.patch():
+        y = x * (gate + 0) * 2
+    assert_near(torch.autograd.grad(y, gate, torch.full_like(y, 2e-8))[0], torch.full(gate.shape, 6.4e-5).double())
+
+
+def test_a_cast_there_and_back_gives_a_new_gradient():
+    x = leaf(6, 16, dtype=torch.bfloat16)
+    with safe_ops.patch():
+        hidden = x.clone()
+        y = hidden.float().bfloat16()
+    dy = torch.ones_like(y)
+    assert y.grad_fn.name() == "SafeToCopyBackward" and not torch.autograd.grad(y, hidden, dy)[0].is_set_to(dy)
+
+
+def test_edges_and_strides_are_stocks():
+    x, results = LAYOUTS["channels_last"](torch.randn(2, 3, 4, 16)).requires_grad_(), []
+    for context in (safe_ops.patch(), contextlib.nullcontext()):
+        with context:
+            y = x.pow(2) * x, x * 2
+        results.append((len(y[1].grad_fn.next_functions), torch.autograd.grad(y[0].sum(), x)[0].stride()))
+    assert results[0] == results[1]
+
+
 def test_backward_stores_nothing_that_it_rebuilds():
     x, dy = leaf(256, 512, dtype=torch.float32), torch.randn(256, 512)
     with safe_ops.patch():

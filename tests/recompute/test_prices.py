@@ -23,11 +23,8 @@ def judge(kept=0, moved=0, flops=0, shared=(0, 0), may_be_shared=False, on_gpu=F
         ({"moved": 16 * SIZE + 1}, TOO_COSTLY),
         ({"moved": 8 * SIZE, "kept": SIZE // 2}, USED),
         ({"moved": 9 * SIZE, "kept": SIZE // 2}, TOO_COSTLY),
-        ({"flops": 400 * ELEMENTS}, USED),
-        ({"flops": 401 * ELEMENTS}, TOO_COSTLY),
         ({"moved": 2 * SIZE, "shared": (30 * SIZE, 0)}, USED),
         ({"moved": 2 * SIZE, "shared": (31 * SIZE, 0)}, TOO_COSTLY),
-        ({"shared": (0, 801 * ELEMENTS)}, TOO_COSTLY),
         ({"kept": SIZE}, NO_GAIN),
         ({"kept": SIZE, "may_be_shared": True}, USED),
         ({"kept": SIZE + 1, "may_be_shared": True}, NO_GAIN),
@@ -35,6 +32,13 @@ def judge(kept=0, moved=0, flops=0, shared=(0, 0), may_be_shared=False, on_gpu=F
 )
 def test_the_limits_are_those_of_the_manual(offer, verdict, on_gpu):
     assert judge(**offer, on_gpu=on_gpu) == verdict
+
+
+@pytest.mark.parametrize(("on_gpu", "most"), [(False, 400), (True, 5000)])
+def test_products_are_cheaper_on_a_gpu(on_gpu, most):
+    assert judge(flops=most * ELEMENTS, on_gpu=on_gpu) == judge(shared=(0, 2 * most * ELEMENTS), on_gpu=on_gpu) == USED
+    assert judge(flops=(most + 1) * ELEMENTS, on_gpu=on_gpu) == TOO_COSTLY
+    assert judge(shared=(0, (2 * most + 1) * ELEMENTS), on_gpu=on_gpu) == TOO_COSTLY
 
 
 offers = st.fixed_dictionaries(

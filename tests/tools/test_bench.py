@@ -1,6 +1,9 @@
 """The bench command's plumbing. Nothing here depends on how long anything takes."""
 
 import json
+import random
+import statistics
+from collections import Counter
 
 import pytest
 import torch
@@ -60,6 +63,28 @@ def test_a_factory_gives_its_own_inputs_and_loss(capsys, factory, case):
     results = json.loads(text.out)["results"]
     peaks = {result["contender"]: result["peak_bytes"] for result in results}
     assert status == 0 and case in results[0]["case"] and peaks["safe_ops, more"] < peaks["stock"]
+
+
+@pytest.mark.parametrize("count", [6, 11, 40])
+def test_the_interval_holds_the_median_19_times_in_20(count):
+    samples = (1 + torch.randn(2000, count) / 50).tolist()
+    margins = [race.margin_of(each) for each in samples]
+    misses = sum(abs(statistics.median(each) - 1) > margin for each, margin in zip(samples, margins, strict=True))
+    assert misses < 100 and statistics.mean(margins) < 4 * 0.02 / count**0.5
+    assert race.margin_of(samples[0][:5]) is None
+
+
+def test_only_a_noisy_contender_gets_more_rounds(monkeypatch):
+    chance, calls = random.Random(0), Counter()
+
+    def step(name, noise):
+        return lambda: calls.update([name]) or 0.5 + chance.uniform(-noise, noise)
+
+    monkeypatch.setattr(race.measure, "seconds", lambda step, device, calls=1: step())
+    steps = {name: step(name, noise) for name, noise in {"calm": 0, "noisy": 0.02, "wild": 0.4, "stock": 0}.items()}
+    calm, noisy, wild, _ = race.timed("", steps, CPU, rounds=7, most_rounds=200)
+    assert calls["calm"] == 8 < calls["noisy"] < calls["wild"] == calls["stock"] == 201
+    assert calm.margin == 0 < noisy.margin <= race.MARGIN < wild.margin
 
 
 def test_a_wrong_result_is_never_timed(monkeypatch):

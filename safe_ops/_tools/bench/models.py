@@ -90,8 +90,11 @@ class Race:
         torch.manual_seed(0)
         return [output.detach() for output in measure.tensors_in(forward()) if output.is_floating_point()]
 
-    def run(self, rounds: int, allocator: str) -> list[Result]:
-        results = race.timed(self.case, self.steps, self.device, rounds)
+    def run(self, rounds: int, allocator: str, most_rounds: int = 0) -> list[Result]:
+        if allocator == "warm" and self.device.type == "cpu":
+            # The heap grows for many steps as it fragments, and each new page would be a fault in someone's time.
+            torch.zeros(2 * max(self.peaks.values()), dtype=torch.uint8)
+        results = race.timed(self.case, self.steps, self.device, rounds, most_rounds)
         for result in results:
             result.peak_bytes, result.allocator = self.peaks[result.contender], allocator
             if "compile" in result.contender:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import importlib.util
+import itertools
+import math
 import statistics
 import sys
 import warnings
@@ -16,6 +18,7 @@ from .. import measure
 
 OURS, BUDGETED, STOCK = "safe_ops", "safe_ops with a budget", "stock"
 PEERS = ("out-of-place", "compile", "budget", "checkpoint", "inplace-abn")
+MARGIN = 0.015  # either way, so that a ratio is good to 3%
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Result:
     peak_bytes: int | None = None
     allocator: str = "warm"
     compile_seconds: float | None = None  # the first step of a compiled model, less an ordinary one
+    margin: float | None = None  # of the speedup: see `margin_of`
 
     @property
     def library(self) -> str:
@@ -51,13 +55,41 @@ def suits_inplace_abn(dtype: torch.dtype, layout: str) -> bool:
     return dtype == torch.float32 and layout == "contiguous"
 
 
-def timed(case: str, steps: Mapping[str, measure.Step], device: torch.device, rounds: int) -> list[Result]:
-    times = measure.race(steps, device, rounds)
+def margin_of(ratios: Sequence[float]) -> float | None:
+    """How far a 95% interval reaches from their median, as a share of that. Fewer than six give none.
+
+    It assumes nothing of their distribution: each lies below the true median as a coin falls heads.
+    """
+    count, ordered = len(ratios), sorted(ratios)
+    chances = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    rank = sum(chance <= 0.025 for chance in chances)
+    median = statistics.median(ratios)
+    return max(ordered[-rank] - median, median - ordered[rank - 1]) / median if rank else None
+
+
+def timed(
+    case: str, steps: Mapping[str, measure.Step], device: torch.device, rounds: int, most_rounds: int = 0
+) -> list[Result]:
+    """A contender goes on beside stock until its ratio is within MARGIN, or it has had `most_rounds`."""
+
+    def speedups(times: measure.Times, name: str) -> list[float]:
+        return [stock / mine for stock, mine in zip(times[STOCK], times[name], strict=False)]
+
+    def is_decided(times: measure.Times, name: str) -> bool:
+        margin = margin_of(speedups(times, name))
+        return len(times[name]) >= most_rounds or (margin is not None and margin <= MARGIN)
+
+    def undecided(times: measure.Times) -> list[str]:
+        names = [name for name in times if name == STOCK or not is_decided(times, name)]
+        return names if len(names) > 1 else []
+
+    times = measure.race(steps, device, rounds, undecided)
     results = []
     for name, own in times.items():
         low, median, high = statistics.quantiles(own, n=4, method="inclusive")
-        speedup = statistics.median(stock / mine for stock, mine in zip(times[STOCK], own, strict=True))
-        results.append(Result(case, name, median, (high - low) / median, speedup))
+        ratios = speedups(times, name)
+        results.append(Result(case, name, median, (high - low) / median, statistics.median(ratios)))
+        results[-1].margin = None if name == STOCK else margin_of(ratios)
     return results
 
 

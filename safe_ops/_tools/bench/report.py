@@ -36,9 +36,9 @@ def table(results: Sequence[Result]) -> Iterator[str]:
         for r in race:
             line = f"  {r.contender:24} {r.seconds * 1e3:10.3f} ms ±{r.spread / 2:4.0%}"
             if r.peak_bytes is not None:
-                line += (
-                    f" {1 / r.speedup:6.2f}x time {r.peak_bytes / 2**20:9.1f} MiB {memory_share(r, race):5.2f}x memory"
-                )
+                margin = "" if r.margin is None else f"±{r.margin:.1%}"
+                line += f" {1 / r.speedup:6.2f}x time {margin:6}"
+                line += f" {r.peak_bytes / 2**20:9.1f} MiB {memory_share(r, race):5.2f}x memory"
                 line += f"  compiled in {r.compile_seconds:.0f} s" if r.compile_seconds else ""
             else:
                 speed = "" if r.contender == "copy" else f"{r.speedup:5.2f}x as fast as stock"

@@ -47,6 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--inference", action="store_true", help="time models in eval mode, with no gradient")
     parser.add_argument("--rounds", type=int, default=7, help="interleaved rounds (default: 7)")
+    parser.add_argument(
+        "--most-rounds", type=int, default=0, help="go on up to this many, until a model's ratio is good to 3%%"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a chart (needs matplotlib)")
 
@@ -90,7 +93,7 @@ def _race_models(arguments: argparse.Namespace, device: torch.device) -> list[ra
 
     def timed(allocator: str) -> list[race.Result]:
         progress = tqdm(races, f"{allocator} allocator", unit="model", leave=False, disable=None)
-        return [result for each in progress for result in each.run(arguments.rounds, allocator)]
+        return [result for each in progress for result in each.run(arguments.rounds, allocator, arguments.most_rounds)]
 
     results = timed("default")  # first, because warming cannot be undone
     return results + timed("warm") if device.type == "cpu" and race.warm_allocator() else results

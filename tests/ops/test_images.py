@@ -1,11 +1,11 @@
-"""Our kernel for max-pooling gives just what stock's does."""
+"""Our kernels for max-pooling and upsampling give what stock's do."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_same, growth, name_of, native
+from support import DTYPES, assert_near, assert_same, consume, growth, name_of, native
 
 import safe_ops
 
@@ -37,3 +37,25 @@ def test_bad_arguments_get_stocks_errors(fused_at_any_size, options):
     with safe_ops.patch(), pytest.raises(RuntimeError) as ours:
         F.max_pool2d(x, *options)
     assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+def test_upsampling_is_stocks_to_rounding_and_is_rebuilt_exactly(cpu_backend, fused_at_any_size, threads, dtype):
+    for seed in range(100):
+        chance, dims = random.Random(seed), 2 + seed % 2
+        x = torch.nn.Parameter(torch.randn(2, 3, *(chance.randint(2, 21) for _ in range(dims))).to(dtype))
+        scales = [*(chance.choice([0.6, 1, 2, 3.3]) for _ in range(dims - 1)), chance.choice([2, 2.5, 4])]
+        sizes = [int(size * scale) for size, scale in zip(x.shape[2:], scales, strict=True)]
+        options = {"mode": ["bilinear", "trilinear"][seed % 2], "align_corners": seed % 3 == 0}
+        options |= {"scale_factor": scales} if seed % 5 < 3 else {"size": sizes}
+        with safe_ops.patch(), growth(native.kernel_calls) as calls:
+            y = F.interpolate(x, **options)
+            assert calls() == 1
+            unpack, actual = consume(y), y.detach().clone()
+            with torch.inference_mode():
+                assert_same(F.interpolate(x, **options), actual)
+        del y
+        assert_same(unpack()[0], actual)
+        expected = F.interpolate(x.to(torch.promote_types(dtype, torch.float32)), **options)
+        assert_near(actual, expected.double())
+        assert actual.stride() == expected.stride() and calls() > 1 + (actual.numel() > 8 * x.numel())

@@ -1,0 +1,25 @@
+"""Launches, bytes, flops and host time of whole steps on the stand-in. No figure here is a GPU's."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import roofline
+import standin
+
+
+@pytest.mark.parametrize("case", roofline.JOBS)
+def test_modelled_step(report, require, record, case):
+    environment = {**standin.environment(), "PYTHONPATH": str(Path(standin.__file__).parents[1])}
+    printed = subprocess.check_output([sys.executable, roofline.__file__, case], env=environment, text=True)
+    stock, ours, _ = results = [roofline.Counts(**row) for row in json.loads(printed.splitlines()[-1])]
+    record("modelled", results)
+    report(f"{case}: host time on the stand-in", ours.host / stock.host, "at most 1.15")
+    require(
+        {
+            f"{case}: launches": (ours.launches / stock.launches, 1.05),
+            f"{case}: modelled time": (ours.modelled / stock.modelled, 1.02),
+        }
+    )
