@@ -20,13 +20,16 @@ class ProgramRunner {
         plan_({1, 1, program.rows * program.columns}, /*has_channels=*/false),
         width_(program.has(Op::RowSum) ? program.columns : std::min(program.columns, kTile)),
         tile_rows_(std::max<int64_t>(kTile / width_, 1)),
-        scratch_(plan_, prepare_steps(), workspace) {}
+        floats_(prepare_steps()) {
+    if (floats_ > kOnStack) scratch_.emplace(plan_, floats_, workspace);
+  }
 
   void run() const {
     const int64_t part = program_.has(Op::ColumnSum) ? program_.part_rows : tile_rows_;
     plan_.parallel(ceil_div(program_.rows, part) * ceil_div(program_.columns, width_), [&](Range share, int thread) {
       Tile tile;
-      tile.program = &program_, tile.memory = scratch_[thread];
+      alignas(64) float registers[kOnStack];
+      tile.program = &program_, tile.memory = scratch_ ? (*scratch_)[thread] : registers;
       std::fill_n(tile.loaded, program_.length, -1);
       const int64_t pieces = ceil_div(program_.columns, width_);
       for (int64_t i = share.begin; i < share.end; ++i) {
@@ -39,7 +42,7 @@ class ProgramRunner {
 
  private:
   using V = typename F::V;
-  static constexpr int64_t kLanes = F::kLanes, kTile = 512;
+  static constexpr int64_t kLanes = F::kLanes, kTile = 512, kOnStack = 16 * kTile;
 
   // One vector serves a value that is the same all over the tile, and then the mask of its places is 0.
   struct Values {
@@ -297,7 +300,8 @@ class ProgramRunner {
   const Plan plan_;
   const int64_t width_, tile_rows_;
   Step steps_[Program::kLongest];
-  const PerThread<float> scratch_;
+  const int64_t floats_;
+  std::optional<PerThread<float>> scratch_;
 };
 
 }  // namespace

@@ -7,6 +7,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
+#include "../cpu/transpose.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -31,6 +33,24 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::Scal
   Tensor tensor = at::detail::empty_strided_cpu(sizes, strides, dtype);
   advise_huge_pages(tensor);
   return tensor;
+}
+
+bool has_channels_last(const Tensor& tensor) {
+  return tensor.is_contiguous(tensor.dim() == 5 ? at::MemoryFormat::ChannelsLast3d : at::MemoryFormat::ChannelsLast);
+}
+
+// Returns whether it has made the copy.
+bool transposes(const Tensor& from, const Tensor& to) {
+  constexpr int64_t kFewest = 1 << 14;
+  if (!from.is_cpu() || !has_kernel(from) || !to.is_cpu() || from.numel() < kFewest || from.dtype() != to.dtype() ||
+      from.sizes() != to.sizes())
+    return false;
+  const bool to_last = from.is_contiguous() && has_channels_last(to);
+  if (!to_last && !(to.is_contiguous() && has_channels_last(from))) return false;
+  const int64_t channels = from.size(1), plane = from.numel() / (from.size(0) * channels);
+  cpu::transpose(from.const_data_ptr(), to.mutable_data_ptr(), from.element_size(), from.size(0),
+                 to_last ? channels : plane, to_last ? plane : channels);
+  return true;
 }
 
 }  // namespace
@@ -90,7 +110,8 @@ Tensor Layout::empty_mask() const {
 Tensor Layout::conform(const Tensor& tensor) const {
   if (!tensor.defined() || matches(tensor)) return tensor;
   const c10::NoGradGuard no_grad;
-  return empty().copy_(tensor);
+  Tensor copy = empty();
+  return transposes(tensor, copy) ? std::move(copy) : copy.copy_(tensor);
 }
 
 Dtype dtype_of(c10::ScalarType type) {

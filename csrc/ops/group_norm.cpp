@@ -9,6 +9,7 @@
 #include "../autograd/function.h"
 #include "../saved/direct.h"
 #include "norm.h"
+#include "output.h"
 
 namespace safe_ops::ops {
 namespace {
@@ -58,12 +59,22 @@ std::optional<at::MemoryFormat> output_format(Call call, const Tensor& input) {
   return input.is_cuda() ? std::nullopt : std::optional(at::MemoryFormat::Contiguous);  // the tests' CUDA on a CPU
 }
 
-// A copy is recorded, and kept in the input's place, so that backward need not make it again.
+// A copy has the input's history, and is kept in its place, so that backward need not make it again.
+Tensor conformed(const Tensor& input, const Layout& layout, at::MemoryFormat format) {
+  if (!input.is_cpu() || input.is_contiguous(format)) return input.contiguous(format);
+  Tensor copy = layout.conform(input);
+  if (!autograd::records(input)) return copy;
+  copy = autograd::with_history(copy, torch::autograd::impl::gradient_edge(input));
+  if (saved::recomputing() && recompute::is_worth_tagging(copy))
+    recompute::Ledger::offer(copy, stages_of(layout, input).finish());
+  return copy;
+}
+
 Normalized normalize_in(at::MemoryFormat format, const char* name, const Tensor& input, int64_t groups,
                         const NormArguments& args) {
   const Layout layout = Layout::in_format(input, format);
   const Shape shape = args.training ? layout.by_group(groups) : layout.by_channel();
-  return normalize(name, input.contiguous(format), layout, shape, args, Write::None);
+  return normalize(name, conformed(input, layout, format), layout, shape, args, Write::None);
 }
 
 // On a GPU, autocast runs group_norm in float32. A call that came through the dispatcher has been cast already.

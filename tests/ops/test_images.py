@@ -1,11 +1,11 @@
-"""Our kernels for max-pooling and upsampling give what stock's do."""
+"""Our kernels for max-pooling, upsampling and changing the layout give what stock's do."""
 
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, assert_near, assert_same, consume, growth, name_of, native
+from support import DTYPES, assert_near, assert_same, channels_last, consume, growth, name_of, native
 
 import safe_ops
 
@@ -59,3 +59,17 @@ def test_upsampling_is_stocks_to_rounding_and_is_rebuilt_exactly(cpu_backend, fu
         expected = F.interpolate(x.to(torch.promote_types(dtype, torch.float32)), **options)
         assert_near(actual, expected.double())
         assert actual.stride() == expected.stride() and calls() > 1 + (actual.numel() > 8 * x.numel())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 70, 71), (3, 130, 9, 5), (1, 64, 32, 32), (2, 9, 11, 12, 13), (1, 4100, 2, 2)], ids=str
+)
+def test_a_change_of_layout_moves_every_element_to_its_place(threads, shape, dtype):
+    x, dy = torch.rand(shape).to(dtype) + 1, torch.randn(shape).to(dtype)
+    for given, slope in ((channels_last(x), dy), (x, channels_last(dy))):
+        y = safe_ops.functional.relu(given.requires_grad_())
+        with torch.profiler.profile() as profile:
+            (gradient,) = torch.autograd.grad(y, given, slope)
+        assert_same(gradient, dy)
+        assert "aten::copy_" not in {event.name for event in profile.events()}

@@ -70,7 +70,9 @@ def test_the_interval_holds_the_median_19_times_in_20(count):
     samples = (1 + torch.randn(2000, count) / 50).tolist()
     margins = [race.margin_of(each) for each in samples]
     misses = sum(abs(statistics.median(each) - 1) > margin for each, margin in zip(samples, margins, strict=True))
-    assert misses < 100 and statistics.mean(margins) < 4 * 0.02 / count**0.5
+    assert (
+        misses < 100 and statistics.mean(margins) < 2 * 1.96 * 1.253 * 0.02 / count**0.5
+    )  # twice that of a known deviation
     assert race.margin_of(samples[0][:5]) is None
 
 
