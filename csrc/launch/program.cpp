@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/record_function.h>
 
 #include <cstring>
 
@@ -156,6 +157,7 @@ void ProgramWriter::lay_out(Program& program) const {
 }
 
 void ProgramWriter::run() {
+  RECORD_FUNCTION("safe_ops::fused", c10::ArrayRef<const c10::IValue>());
   Program program{code_.data(), int(code_.size())};
   lay_out(program);
   std::copy(numbers_.begin(), numbers_.end(), program.numbers);

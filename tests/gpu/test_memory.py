@@ -35,6 +35,7 @@ def on_gpu(name):
         return pytest.importorskip("torchvision.models").get_model(name)
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=name_of)
 @pytest.mark.parametrize(("name", "most"), [("resnet50", 0.62), ("vit_b_16", 0.75)])
 def test_the_first_step_under_autocast(name, most, layout):
@@ -47,6 +48,41 @@ def test_the_first_step_under_autocast(name, most, layout):
     share = ours / measure.peak_memory(step_of(stock, x), GPU)
     print(f"{name}: {share:.3f}")
     assert copied() == 0 and share <= most
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("elements", [1 << 17, 1 << 18])
+def test_a_tensor_under_a_mebibyte_is_not_worth_a_launch(elements):
+    x = torch.ones(elements, device=GPU, requires_grad=True)
+    with growth(native.rebuilds) as rebuilt, safe_ops.patch():
+        x.sin().cos().sum().backward()
+    assert rebuilt() == (x.nbytes >= 1 << 20)
+
+
+def launches_of(model, x):
+    step = step_of(model, x)
+    step()
+    with standin.trace() as works:
+        step()
+    return len(works)
+
+
+@pytest.mark.traced
+@pytest.mark.parametrize("layer", [torch.nn.Dropout(), torch.nn.MaxPool2d(3, 2, 1)], ids=["dropout", "max_pool"])
+def test_packing_takes_one_launch_each_way(layer):
+    model, x = torch.nn.Sequential(layer), torch.ones(8, 16, 64, 64, device=GPU, requires_grad=True)
+    stock = launches_of(model, x)
+    with rebuilding():
+        assert 2 <= launches_of(safe_ops.convert(model), x) - stock <= 3  # the loss saves the output, which is rebuilt
+
+
+@pytest.mark.traced
+@pytest.mark.parametrize("name", ["llama", "lora", "gemma"])
+def test_a_language_model_takes_fewer_launches_than_on_stock(name):
+    model, x = model_and_input(name, torch.bfloat16, GPU)
+    stock = launches_of(model, x)
+    with rebuilding():
+        assert launches_of(safe_ops.convert(model), x) < stock
 
 
 @pytest.mark.traced

@@ -8,7 +8,9 @@ import pytest
 import standin
 import torch
 from support import CPU, DTYPES, growth, name_of, native
+from support.chains import CHAINS
 
+import safe_ops
 from safe_ops import functional as F
 from safe_ops._native.build import cuda, nvrtc
 from safe_ops._tools import check
@@ -81,7 +83,9 @@ def test_each_generation_compiles_and_passes_the_check(on_cpu, number):
         assert [str(result) for result in check.full(CPU) if not result.passed] == []
     one_of_each_kind = {work.name.rpartition("Float16")[0]: work.name for work in works if "Float16" in work.name}
     assert len(one_of_each_kind) == 24
-    for name in one_of_each_kind.values():
+    untyped = {work.name for work in works if "_Fused_" in work.name or "_CodeWindows_" in work.name}
+    assert len(untyped) > 6
+    for name in (*one_of_each_kind.values(), *untyped):
         assert cuda.compile_kernel(name, f"sm_{number}").image.startswith(b"\x7fELF")
 
 
@@ -156,6 +160,21 @@ def test_cross_entropy_keeps_the_chip_busy_and_spills_nothing(on_cpu, dtype, sha
     assert len(works) == 2 and min(work.blocks for work in works) >= 96
     for work in works:
         assert "0 bytes stack frame, 0 bytes spill stores" in machine_code_report(work.name, 90), work.name
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "tanh_gelu", "swiglu"])
+def test_fused_arithmetic_keeps_the_chip_busy_and_spills_nothing(on_cpu, name):
+    on_cpu()
+    inputs = [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(2048, 2048)] * 2 + [2048]]
+    with standin.set_to(most_blocks=standin.NO_BLOCKS):
+        with safe_ops.patch():
+            y = CHAINS[name](*inputs)
+        with standin.trace() as works:
+            y.backward(y.detach())
+    (work,) = works
+    report = machine_code_report(work.name, 90)
+    assert work.blocks >= 96 and "General" not in work.name and "0 bytes stack frame, 0 bytes spill stores" in report
+    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
 
 
 @pytest.mark.parametrize("name", [name for name in cuda.common_kernels() if "BFloat16" in name and "Masks" in name])
