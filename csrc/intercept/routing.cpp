@@ -181,7 +181,7 @@ std::tuple<Tensor, Tensor> routed_max_pool(DispatchKeySet keys, const Tensor& in
                                            c10::IntArrayRef stride, c10::IntArrayRef padding, c10::IntArrayRef dilation,
                                            bool ceil_mode) {
   if (saved::routing_below() && is_ordinary(input) && recompute::is_large_enough_to_fuse(input)) {
-    auto results = max_pool2d(input, kernel, stride, padding, dilation, ceil_mode);
+    auto results = ops::max_pool2d(input, kernel, stride, padding, dilation, ceil_mode);
     if (std::get<0>(results).defined()) return results;
   }
   return at::_ops::max_pool2d_with_indices::redispatch(to_backend(keys), input, kernel, stride, padding, dilation,

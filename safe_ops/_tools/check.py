@@ -279,7 +279,8 @@ def _run(name: str, case: Callable[[_Trial], float], trial: _Trial) -> Result:
 
 def full(device: torch.device) -> Iterator[Result]:
     for (name, case), dtype in itertools.product(_cases().items(), DTYPES):
-        yield _run(name, case, _Trial(device, dtype, _SHAPES))
+        if dtype != torch.float64 or case not in (_fused, _packed):  # those have no such kernels
+            yield _run(name, case, _Trial(device, dtype, _SHAPES))
 
 
 def first_failure(use: Use) -> str | None:

@@ -60,7 +60,7 @@ def test_a_tensor_under_a_mebibyte_is_not_worth_a_launch(elements):
 
 
 def launches_of(model, x):
-    step = step_of(model, x)
+    step = step_of(model, x, autocast=False)
     step()
     with standin.trace() as works:
         step()
@@ -77,9 +77,11 @@ def test_packing_takes_one_launch_each_way(layer):
 
 
 @pytest.mark.traced
+@pytest.mark.launches
 @pytest.mark.parametrize("name", ["llama", "lora", "gemma"])
 def test_a_language_model_takes_fewer_launches_than_on_stock(name):
     model, x = model_and_input(name, torch.bfloat16, GPU)
+    x = x.repeat(4096 // x.numel(), 1)  # so that its activations are worth a launch
     stock = launches_of(model, x)
     with rebuilding():
         assert launches_of(safe_ops.convert(model), x) < stock

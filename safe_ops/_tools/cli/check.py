@@ -41,8 +41,8 @@ def _report(device: torch.device) -> int:
     results = []
     for case, group in itertools.groupby(check.full(device), lambda result: result.case):
         row = list(group)
-        cells = "".join(f"{'' if r.passed else 'FAIL '}{r.error:.3g}".rjust(12) for r in row)
-        print(f"{case:36}{cells}", flush=True)
+        cells = {r.dtype: f"{'' if r.passed else 'FAIL '}{r.error:.3g}" for r in row}
+        print(f"{case:36}" + "".join(cells.get(dtype, "").rjust(12) for dtype in check.DTYPES), flush=True)
         results += row
     failures = [result for result in results if not result.passed]
     print(f"\n{len(results) - len(failures)} of {len(results)} checks passed with {path}.")
