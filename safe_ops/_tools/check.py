@@ -190,8 +190,7 @@ def _fused(trial: _Trial) -> float:
 
 
 def _packed(trial: _Trial) -> float:
-    if extension is None or extension.backend_name(trial.device) is None:
-        return 0
+    assert extension
     cells = torch.rand((2, 3, 41, 37), generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     given = [TF.max_pool2d(cells, 3, 1, 1, return_indices=True)[1], cells > 0.5, cells.round().to(trial.dtype)]
     back = [extension.packed_and_unpacked(each.to(trial.device), 3).cpu() for each in given]
@@ -243,7 +242,8 @@ def _cases() -> dict[str, Callable[[_Trial], float]]:
         cases[f"group_norm+{_SMOOTH}, {layout}"] = functools.partial(_group_norm, layout=layout, groups=groups)
     for layout in ("NCHW", "NC"):
         cases[f"cross_entropy, {layout}"] = functools.partial(_cross_entropy, layout=layout)
-    cases |= {"fused arithmetic": _fused, "packing": _packed}
+    if extension:
+        cases |= {"fused arithmetic": _fused, "packing": _packed}
     return cases | {"overwritten input and output": _overwritten, "patch()": _recomputed}
 
 

@@ -7,6 +7,7 @@ import standin
 import torch
 from support import leaf
 
+import safe_ops
 from safe_ops import functional as F
 from safe_ops._native import gpu as first_use
 from safe_ops._tools import check
@@ -62,3 +63,13 @@ def test_cross_entropy_is_checked_before_it_is_used(passed):
     with torch.autocast("cuda"):
         loss, stocks = F.cross_entropy(x, target), torch.nn.functional.cross_entropy(x, target)
     assert loss.grad_fn.name().startswith("Safe") and loss.dtype == stocks.dtype and passed() == [("losses", True)]
+
+
+def test_programs_are_checked_in_the_middle_of_a_converted_step(passed):
+    x, dy = torch.randn(64, 512), torch.randn(64, 512)
+    on_gpu = x.cuda().requires_grad_()
+    with safe_ops.patch():
+        y = on_gpu * on_gpu.tanh()
+    assert y.grad_fn.name() == "SafeMulBackward" and passed() == [("programs", True)]
+    (expected,) = torch.autograd.grad(x.requires_grad_() * x.tanh(), x, dy)
+    torch.testing.assert_close(torch.autograd.grad(y, on_gpu, dy.cuda())[0].cpu(), expected)
