@@ -11,8 +11,8 @@ from safe_ops._tools.bench import ops
 from safe_ops._tools.bench.race import OURS, STOCK
 
 CPU = torch.device("cpu")
-FUSED = dict.fromkeys(["bn_relu", "bn_add_relu"], "3, none under 1")
-TARGETS = {**FUSED, **dict.fromkeys(["gn_silu", "in_leaky_relu"], "2.7, none under 1")}
+FUSED = dict.fromkeys(["bn_relu", "bn_add_relu"], "3, none under 1.5")
+TARGETS = {**FUSED, **dict.fromkeys(["gn_silu", "in_leaky_relu"], "2.7, none under 1.2")}
 TARGETS |= {"bn": "1.5", "relu_": "1", "add_": "1"}
 DTYPES, LAYOUTS = [torch.float32, torch.bfloat16], ["contiguous", "channels_last"]
 CASES = [case for op in TARGETS for case in ops.cases([op], ops.shapes_of(op, "full"), DTYPES, LAYOUTS)]

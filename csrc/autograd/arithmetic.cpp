@@ -44,9 +44,8 @@ bool ArithmeticBackward::keeps_result() const {
 
 void ArithmeticBackward::record(const compat::NodePtr& node, const Tensor& result) {
   auto& self = static_cast<ArithmeticBackward&>(*node);
-  torch::autograd::impl::set_gradient_edge(result, {node, node->add_input_metadata(result)});
+  connect(node, result, /*overwritten=*/false);
   if (self.keeps_result()) self.keep(0, result);
-  compat::announce(node);
 }
 
 std::string ArithmeticBackward::name() const {

@@ -18,6 +18,7 @@
 #include <ATen/ops/sum_ops.h>
 #include <ATen/ops/tanh_ops.h>
 
+#include "../recompute/replay.h"
 #include "in_front.h"
 
 namespace safe_ops::intercept {
@@ -27,15 +28,6 @@ using autograd::ArithmeticBackward;
 using c10::DispatchKeySet;
 using c10::Scalar;
 using recompute::Operation;
-
-bool is_real(const Scalar& number) {
-  return !number.isSymbolic() && !number.isComplex() && !number.isBoolean();
-}
-
-bool is_python_number(const Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && is_ordinary(tensor) &&
-         (tensor.scalar_type() == at::kDouble || tensor.scalar_type() == at::kLong);
-}
 
 bool suits_node(const Tensor& tensor, c10::Device device) {
   return is_ordinary(tensor) && is_loadable(tensor.scalar_type()) && tensor.device() == device && tensor.numel() > 0 &&
@@ -81,11 +73,9 @@ Tensor unary(DispatchKeySet keys, const Tensor& self) {
 template <class Operator, Operation operation, class... Alpha>
 Tensor binary(DispatchKeySet keys, const Tensor& self, const Tensor& other, const Alpha&... alpha) {
   const Tensor none;
-  const Tensor& second = is_python_number(other) ? none : other;
-  const bool takes = ((is_real(alpha) && alpha.equal(1)) && ...) && takes_call(self, second, sizeof...(alpha) == 0);
-  double number = 0;
-  if (takes && !second.defined())
-    number = other.scalar_type() == at::kLong ? *other.const_data_ptr<int64_t>() : *other.const_data_ptr<double>();
+  const bool has_number = is_ordinary(other) && recompute::is_number(other);
+  const bool takes = (is_one(alpha) && ...) && takes_call(self, has_number ? none : other, sizeof...(alpha) == 0);
+  const double number = takes && has_number ? recompute::number_in(other).toDouble() : 0;
   return route<Operator>(takes, operation, other, number, keys, self, other, alpha...);
 }
 

@@ -35,6 +35,14 @@ inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+inline bool is_real(const c10::Scalar& number) {
+  return !number.isSymbolic() && !number.isComplex() && !number.isBoolean();
+}
+
+inline bool is_one(const c10::Scalar& number) {
+  return is_real(number) && number.equal(1);
+}
+
 // What the files of this folder share.
 void around_write(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 void announce_writes(const c10::OperatorHandle& op, const torch::jit::Stack& stack);

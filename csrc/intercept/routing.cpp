@@ -75,8 +75,7 @@ void route_activation([[maybe_unused]] torch::Library& m, const std::string& nam
 
 // A plain sum has stock's bits, and so needs routing only when it is recorded.
 bool routes_add(const Tensor& self, const Tensor& other, const Scalar& alpha) {
-  return !alpha.isSymbolic() && !alpha.isComplex() && !alpha.isBoolean() && alpha.equal(1) &&
-         operands_match(self, other);
+  return is_one(alpha) && operands_match(self, other);
 }
 
 // Stock's add keeps nothing, so ours is of use only to extend the stages of one of ours.

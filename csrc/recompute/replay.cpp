@@ -10,16 +10,6 @@
 namespace safe_ops::recompute {
 namespace {
 
-bool is_number(const Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu() &&
-         (tensor.scalar_type() == at::kDouble || tensor.scalar_type() == at::kLong);
-}
-
-c10::Scalar number_in(const Tensor& tensor) {
-  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
-  return *tensor.const_data_ptr<double>();
-}
-
 // A view that was mostly gaps has been copied without them, and a kernel may round otherwise on other strides.
 Tensor with_strides(Tensor values, const saved::Geometry& geometry) {
   const auto strides = c10::IntArrayRef(geometry.strides);

@@ -20,6 +20,17 @@ inline bool is_list_of_tensors(const c10::IValue& value) {
   return value.isTensorList() || value.isOptionalTensorList();
 }
 
+// A Python number reaches an operator as a tensor.
+inline bool is_number(const Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu() &&
+         (tensor.scalar_type() == at::kDouble || tensor.scalar_type() == at::kLong);
+}
+
+inline c10::Scalar number_in(const Tensor& tensor) {
+  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  return *tensor.const_data_ptr<double>();
+}
+
 class Replay final : public Recipe {
  public:
   // For an in-place operator, call this before it runs. `bytes` is the size of the first output, which is the result.
@@ -38,7 +49,7 @@ class Replay final : public Recipe {
   std::optional<Draw> draw;
 
  private:
-  enum class Form { Tensor, List, OptionalList, Number };  // a Python number reaches an operator as a tensor
+  enum class Form { Tensor, List, OptionalList, Number };
 
   struct Gap {
     size_t index;

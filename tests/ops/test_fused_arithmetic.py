@@ -73,7 +73,8 @@ def test_any_layout(device, layout, gradient):
 @pytest.mark.parametrize("shape", [(1,), (1, 1), (700, 1), (700, 3), (1, 20000), (2,) * 6, (2,) * 7], ids=str)
 @pytest.mark.parametrize("name", CHAINS)
 def test_odd_shapes(name, shape):
-    compare(CHAINS[name], inputs_of(shape), torch.randn(shape))
+    calls = compare(CHAINS[name], inputs_of(shape), torch.randn(shape))
+    assert calls > 0 or len(shape) > 6  # which is more than a program has
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": False}, {"budget": 30_000}], ids=str)
@@ -131,6 +132,7 @@ def test_whoever_watches_a_gradient_sees_it(watcher, place):
                 y = step(y)
                 if index == place:
                     WATCHERS[watcher](y, seen)
+        assert (y.grad_fn.name() == "SafeMulBackward") == (not results)
         y.backward(torch.ones_like(y))
         results.append([x.grad, *(each.grad if each.retains_grad else each for each in seen)])
     assert len(results[0]) > 1
@@ -154,7 +156,7 @@ def test_second_derivatives_batches_and_repeated_passes(name):
         assert_near(actual, expected)
 
 
-def test_a_second_pass_is_refused_as_on_stock():
+def test_a_second_pass_is_refused_as_on_stock(cpu_backend):
     inputs = inputs_of((6, 16))
     with safe_ops.patch():
         loss = rms_norm(*inputs).sum()
@@ -163,7 +165,7 @@ def test_a_second_pass_is_refused_as_on_stock():
         loss.backward()
 
 
-def test_an_overwritten_input_is_read_as_it_was():
+def test_an_overwritten_input_is_read_as_it_was(cpu_backend):
     x, other, weight = inputs_of((6, 16))
     with safe_ops.patch():
         hidden = x.clone()
@@ -180,6 +182,7 @@ def test_an_overwritten_parameter_is_reported(after):
     for policy in ("warn", "raise"):
         with safe_ops.patch(parameters=policy):
             losses.append(after(x * weight).sum())
+    assert all("SafeMulBackward" in node_names(loss) for loss in losses)
     safe_ops._guard.parameters._reported.clear()
     weight.detach().zero_()
     with pytest.warns(safe_ops.OverwrittenParameterWarning):
@@ -189,7 +192,7 @@ def test_an_overwritten_parameter_is_reported(after):
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_no_more_memory_than_stock(name):
+def test_no_more_memory_than_stock(cpu_backend, name):
     inputs = inputs_of((256, 512))
     step = measure.training_step(CHAINS[name], *inputs)
     step()
@@ -226,7 +229,9 @@ def test_no_gradient_is_made_early_at_a_cost(name):
     inputs = inputs_of((256, 512))
 
     def step():
-        torch.autograd.grad(BRANCHED[name](*inputs).flip(()).sum(), inputs, allow_unused=True)
+        loss = BRANCHED[name](*inputs).flip(()).sum()
+        assert any(each.startswith("Safe") for each in node_names(loss)) == native.is_routing()
+        torch.autograd.grad(loss, inputs, allow_unused=True)
 
     stock = measure.peak_memory(step, CPU)
     with safe_ops.patch():
@@ -240,11 +245,12 @@ def test_a_weight_that_has_changed_its_shape_gets_stocks_error(size):
         y = x * weight * 2
     weight.data = torch.empty(0)
     weight.data = torch.ones(size)
+    assert y.grad_fn.name() == "SafeMulBackward"
     with pytest.raises(RuntimeError, match="must match the size"):
         y.backward(torch.ones_like(y))
 
 
-def test_a_weight_that_a_later_branch_brings_back_is_not_read_early():
+def test_a_weight_that_a_later_branch_brings_back_is_not_read_early(cpu_backend):
     x, weight = leaf(6, 16, dtype=torch.float32), torch.nn.Parameter(torch.ones(16))
 
     def refill(_):
@@ -259,7 +265,7 @@ def test_a_weight_that_a_later_branch_brings_back_is_not_read_early():
     assert_same(torch.autograd.grad(y, x, torch.ones_like(y))[0], torch.full_like(y, 4))
 
 
-def test_a_gradient_is_summed_before_it_is_narrowed():
+def test_a_gradient_is_summed_before_it_is_narrowed(cpu_backend):
     x, gate = torch.ones(2, 3, 40, 40), leaf(2, 3, 1, 1, dtype=torch.float16)
     with safe_ops.patch():
         y = x * (gate + 0) * 2
@@ -280,6 +286,7 @@ def test_edges_and_strides_are_stocks():
     for context in (safe_ops.patch(), contextlib.nullcontext()):
         with context:
             y = x.pow(2) * x, x * 2
+        assert (y[1].grad_fn.name() == "SafeMulBackward") == (not results)
         results.append((len(y[1].grad_fn.next_functions), torch.autograd.grad(y[0].sum(), x)[0].stride()))
     assert results[0] == results[1]
 

@@ -104,7 +104,9 @@ def test_bits_take_one_kernel_each_way(device, count, dtype):
 def test_index_zero_comes_back_from_any_window(with_or_without_kernels):
     """A GPU gives it to a window that has nothing above -inf."""
     indices = torch.zeros(2, 9, 30, dtype=torch.int64)
-    assert_same(native.packed_and_unpacked(indices, 3), indices)
+    with growth(native.kernel_calls) as calls:
+        assert_same(native.packed_and_unpacked(indices, 3), indices)
+    assert calls() == (2 if native.backend_name(indices.device) else 0)
 
 
 @pytest.mark.parametrize(("kernel", "width", "size"), [(3, 256, 1), (15, 300, 1), (17, 300, 8), (5, 3, 8)])

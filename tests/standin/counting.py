@@ -26,11 +26,8 @@ def _bytes_in(value):
 
 
 def _work_of(op, args, kwargs, result):
-    name, given = (
-        op.overloadpacket.__name__,
-        dict(zip((each.name for each in op._schema.arguments), args, strict=False)),
-    )
-    given |= kwargs
+    name = op.overloadpacket.__name__
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
     moved = _bytes_in([args, kwargs]) + _bytes_in(written or result)
     if name in _PICKING:
