@@ -103,5 +103,8 @@ if __name__ == "__main__":
     if standin.IS_THE_GPU:
         torch.backends.cuda.enable_cudnn_sdp(False)
         standin.controls().most_blocks = standin.NO_BLOCKS  # the kernels that PyTorch compiles at run time
+    # Stock PyTorch may abort if Python ends just after a backward pass on a GPU: autograd's thread, still freeing what
+    # the pass held, is stopped as it asks for the GIL.
+    torch.autograd.set_multithreading_enabled(False)
     limit = int(sys.argv[1])
     print(json.dumps({"own": findings(own_calls()), "pytorchs": findings(pytorchs_calls(limit) if limit else ())}))
