@@ -65,12 +65,15 @@ def compiled_parts() -> dict[str, Any]:
 
     class BuildAll(command.StampedBuild):
         def run(self) -> None:
+            if self.this_machine and not self.inplace:
+                sys.exit("safe_ops: --this-machine needs --inplace, since a wheel must run on any machine.")
             for earlier in Path(self.build_lib, "safe_ops").glob("_C.*"):  # or a wheel would take them along
-                if earlier.name != extension.file_name():
+                if earlier.name != self.file_name():
                     earlier.unlink()
             super().run()
             folder = Path(self.get_ext_fullpath(extension.NAME)).parent
-            for outdated in set(folder.glob(extension.file_name("*"))) - {folder / extension.file_name()}:
+            current = {folder / extension.file_name(), folder / extension.file_name_for_this_machine()}
+            for outdated in set(folder.glob(extension.file_name("*"))) - current:
                 outdated.unlink()
             if self.inplace:
                 self.write_compile_commands(Path("compile_commands.json"))

@@ -39,6 +39,8 @@ def _open(path: Path) -> Extension:
 
 def _why_none_fits() -> str:
     others = sorted(path.name for path in build.PACKAGE.glob("_C.*"))
+    if any(fnmatch.fnmatch(name, build_extension.file_name(f"{build_extension.source_key()}.*")) for name in others):
+        return "the installed binary is for another instruction set"
     if any(fnmatch.fnmatch(name, build_extension.file_name("*")) for name in others):
         return "the sources have changed since the installed binary was built"
     return (
@@ -49,6 +51,8 @@ def _why_none_fits() -> str:
 def _load_extension() -> Extension:
     name = build_extension.file_name()
     bundled = build.PACKAGE / name
+    if not bundled.exists():
+        bundled = build.PACKAGE / build_extension.file_name_for_this_machine()
     if bundled.exists():
         try:
             return _open(bundled)

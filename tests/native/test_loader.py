@@ -129,6 +129,37 @@ def test_a_cached_binary_serves_one_instruction_set(installed, monkeypatch, capl
     assert len(caplog.messages) == 2
 
 
+def test_a_binary_with_one_instruction_set_serves_only_that(installed, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    (installed / extension.file_name_for_this_machine()).write_text("one")
+    assert loader._load_extension() == "one"
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    assert loader._load_extension() == "fresh"
+    assert "is for another instruction set" in caplog.text
+    (installed / extension.file_name_for_this_machine()).write_text("one")
+    (installed / extension.file_name()).write_text("all")
+    assert loader._load_extension() == "all"
+
+
+def test_builds_share_an_object_only_where_they_compile_the_same_text():
+    everything = {unit.name: unit.text() for unit in units.for_any_machine()}
+    for plan in (units.for_this_machine_by_folder(), extension.first_import_units()):
+        own = [unit for unit in plan if unit.name not in everything]
+        assert all(unit.text() == everything[unit.name] for unit in plan if unit not in own)
+        assert all("SAFE_OPS_ONLY_ISA" in unit.preamble for unit in own)
+        assert any(build.CSRC / "cpu" / "backends.cpp" in unit.sources for unit in own)
+    assert len([unit for unit in units.for_this_machine_by_folder() if unit.name not in everything]) == 1
+
+
+@pytest.mark.slow
+def test_a_wheel_cannot_be_built_for_one_machine(tmp_path):
+    for name in ("setup.py", "pyproject.toml", "README.md", "safe_ops", "csrc"):
+        (tmp_path / name).symlink_to(build.PACKAGE.parent / name)
+    command = [sys.executable, "setup.py", "build_ext", "--this-machine", "bdist_wheel"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode and "a wheel must run on any machine" in result.stderr
+
+
 @pytest.mark.parametrize("count", [1, 2, 64])
 def test_each_source_is_compiled_once_however_many_cores_there_are(count):
     grouped = [source for unit in units.for_this_machine(count) for source in unit.sources if "isa_" not in source.name]

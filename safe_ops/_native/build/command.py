@@ -29,37 +29,49 @@ def describe() -> Extension:
 class StampedBuild(BuildExtension):
     """Keeps the objects and the binary of each torch apart."""
 
+    user_options = [  # noqa: RUF012
+        *BuildExtension.user_options,
+        ("this-machine", None, "compile only the instruction set of this machine"),
+    ]
+    boolean_options = [*BuildExtension.boolean_options, "this-machine"]  # noqa: RUF012
     build_temp: str
-    plan = staticmethod(units.for_any_machine)
-    _units: dict[str, list[Path]]
+    this_machine = False
 
     def finalize_options(self) -> None:
         super().finalize_options()
         self.build_temp = os.path.join(self.build_temp, extension.stamp())
 
+    def file_name(self) -> str:
+        return extension.file_name_for_this_machine() if self.this_machine else extension.file_name()
+
+    def plan(self) -> list[units.Unit]:
+        """A first build for this machine takes the quickest way. Later ones go by folder, so an edit costs little."""
+        if not self.this_machine:
+            return units.for_any_machine()
+        return units.for_this_machine_by_folder() if Path(self.build_temp).exists() else extension.first_import_units()
+
     def build_extension(self, ext: Extension) -> None:
-        folder, self._units = Path(self.build_temp, "units").resolve(), {}
+        folder = Path(self.build_temp, "units").resolve()
+        texts = {folder / f"{unit.name}.cpp": unit.text() for unit in self.plan()}
         folder.mkdir(parents=True, exist_ok=True)
-        for unit in self.plan():
-            path = folder / f"{unit.name}.cpp"
-            if not (path.exists() and path.read_text() == unit.text()):
-                path.write_text(unit.text())
-            self._units[str(path)] = unit.sources
+        for path, text in texts.items():
+            if not (path.exists() and path.read_text() == text):
+                path.write_text(text)
         joined = copy.copy(ext)
-        joined.sources = list(self._units)
+        joined.sources = list(map(str, texts))
         super().build_extension(joined)
 
     def get_ext_filename(self, ext_name: str) -> str:
-        return os.path.join(os.path.dirname(super().get_ext_filename(ext_name)), extension.file_name())
+        return os.path.join(os.path.dirname(super().get_ext_filename(ext_name)), self.file_name())
 
     def write_compile_commands(self, target: Path) -> None:
         """For clangd and other editors. It is ninja that knows the commands, so without ninja nothing is written."""
         if Path(self.build_temp, "build.ninja").exists():
             command = ["ninja", "-C", self.build_temp, "-t", "compdb", "compile"]
             entries = [
-                {**entry, "file": str(source), "command": entry["command"].replace(entry["file"], str(source))}
+                {**entry, "file": source, "command": entry["command"].replace(entry["file"], source)}
                 for entry in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-                for source in self._units[entry["file"]]
+                for source in units.sources_in(Path(entry["file"]).read_text())
             ]
             target.write_text(json.dumps(entries, indent=1))
 
@@ -68,7 +80,7 @@ def compile_to(target: Path) -> None:
     """For this machine alone. It uses the folder of `target` as scratch space."""
     os.chdir(extension.CSRC.parent)
     build = StampedBuild(Distribution({"ext_modules": [describe()]}))
-    build.plan = extension.first_import_units
+    build.this_machine = True
     build.build_lib = build.build_temp = str(target.parent)
     build.ensure_finalized()
     build.run()

@@ -54,6 +54,11 @@ def file_name(key: str | None = None) -> str:
     return f"_C.{stamp()}.{key or source_key()}{EXTENSION_SUFFIXES[0]}"
 
 
+def file_name_for_this_machine() -> str:
+    """A binary with one instruction set says so in its name, so that it is never taken for one with them all."""
+    return file_name(f"{source_key()}.{units.instruction_set()}")
+
+
 def cache_key() -> str:
     # One home directory may serve machines with different C libraries and processors.
     return digest([], *platform.libc_ver(), units.instruction_set(), file_name())

@@ -1,6 +1,7 @@
 """How the sources are grouped into the files that the compiler is given."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ class Unit(NamedTuple):
 
     def text(self) -> str:
         return self.preamble + "".join(f'#include "{source}"\n' for source in self.sources)
+
+
+def sources_in(text: str) -> list[str]:
+    """The paths that a unit's text includes."""
+    return re.findall(r'^#include "(.*)"$', text, re.M)
 
 
 def instruction_set() -> str:
@@ -54,6 +60,18 @@ def for_any_machine() -> list[Unit]:
     return [*_folders(), *_kernels("*")]
 
 
+def _only(isa: str) -> str:
+    """Tells csrc/cpu/backends.cpp that the other instruction sets are not linked."""
+    return f"#define SAFE_OPS_ONLY_ISA {isa}\n"
+
+
+def for_this_machine_by_folder() -> list[Unit]:
+    """One instruction set. Every unit but that of csrc/cpu is one of `for_any_machine`, so they share their objects."""
+    isa = instruction_set()
+    folders = [Unit(f"cpu_{isa}", unit.sources, _only(isa)) if unit.name == "cpu" else unit for unit in _folders()]
+    return [*folders, *_kernels(isa)]
+
+
 def for_this_machine(count: int) -> list[Unit]:
     """One instruction set. Most of the other sources' time goes on PyTorch's headers, so they make `count` units."""
 
@@ -66,7 +84,4 @@ def for_this_machine(count: int) -> list[Unit]:
         min(groups, key=size).extend(folder.sources)
     # Python's headers want to come first.
     ordered = [sorted(group, key=lambda source: source.parent.name != "python") for group in groups if group]
-    return [
-        *(Unit(f"group_{index}", group, f"#define SAFE_OPS_ONLY_ISA {isa}\n") for index, group in enumerate(ordered)),
-        *_kernels(isa),
-    ]
+    return [*(Unit(f"group_{index}", group, _only(isa)) for index, group in enumerate(ordered)), *_kernels(isa)]
