@@ -1,4 +1,4 @@
-"""A residual network that stock PyTorch cannot train, and three ways to train it, on scikit-learn's digits."""
+"""A residual network that stock PyTorch cannot train, and ways to train it, on scikit-learn's digits."""
 
 import argparse
 import sys
@@ -13,9 +13,12 @@ from tqdm import tqdm
 
 import safe_ops
 from safe_ops._tools.cli.info import facts
-from safe_ops._tools.measure import peak_memory
+from safe_ops._tools.measure import held_by, peak_memory
 
 WIDTH, BLOCKS, BATCH = 32, 4, 128
+MIB = 2**20
+BUDGET = 8 * MIB
+BUDGETED = f'convert(budget="{BUDGET // MIB}MiB")'
 
 
 class Block(torch.nn.Module):
@@ -55,7 +58,10 @@ def backpropagate(model: torch.nn.Module, images: Tensor, labels: Tensor) -> Non
 
 
 def train(name: str, model: torch.nn.Module, data: list[Tensor], epochs: int) -> tuple[float, float, int]:
-    """Returns the held-out accuracy, the seconds that training took, and the peak bytes of one step."""
+    """Returns the held-out accuracy, the seconds that training took, and the peak bytes of one step.
+
+    The peak includes the weights and their gradients, as a budget does.
+    """
     images, held_out, labels, held_out_labels = data
     shuffle = torch.Generator().manual_seed(0)
     batches = [batch for _ in range(epochs) for batch in torch.randperm(len(images), generator=shuffle).split(BATCH)]
@@ -70,8 +76,9 @@ def train(name: str, model: torch.nn.Module, data: list[Tensor], epochs: int) ->
     seconds = time.perf_counter() - start
     with torch.no_grad():
         accuracy = (model.eval()(held_out).argmax(1) == held_out_labels).float().mean().item()
+    held = held_by(model)
     peak = peak_memory(lambda: backpropagate(model.train(), images[:BATCH], labels[:BATCH]), images.device)
-    return accuracy, seconds, peak
+    return accuracy, seconds, held + peak
 
 
 def main() -> int:
@@ -91,6 +98,7 @@ def main() -> int:
         "stock, with clone()": network(torch.nn, clone=True),
         "from safe_ops import nn": network(safe_ops.nn),
         "safe_ops.convert(model)": safe_ops.convert(network(torch.nn)),
+        BUDGETED: safe_ops.convert(network(torch.nn), budget=BUDGET),
     }
     results = {name: train(name, model, data, epochs) for name, model in models.items()}
     _, stock_seconds, stock_peak = results["stock, with clone()"]
@@ -98,9 +106,10 @@ def main() -> int:
     for name, (accuracy, seconds, peak) in results.items():
         print(
             f"{name:26} {accuracy:8.1%} {seconds:6.1f} s ({seconds / stock_seconds:.2f}x)"
-            f" {peak / 2**20:7.1f} MiB ({peak / stock_peak:.2f}x)"
+            f" {peak / MIB:7.1f} MiB ({peak / stock_peak:.2f}x)"
         )
-    print(f"\nCPU kernels: {facts()['CPU kernels']}")
+    print(f"\nWith a budget of {BUDGET / MIB:.1f} MiB, the allocator's peak was {results[BUDGETED][2] / MIB:.1f} MiB.")
+    print(f"CPU kernels: {facts()['CPU kernels']}")
     return 0
 
 
