@@ -6,6 +6,7 @@
 
 #include "../intercept/intercept.h"
 #include "../launch/devices.h"
+#include "../recompute/allocators.h"
 #include "../recompute/ledger.h"
 #include "../recompute/ref.h"
 #include "../saved/claim.h"
@@ -91,6 +92,7 @@ PyObject* pack(PyObject* self, PyObject* object) {
   saved::ThreadState& thread = saved::this_thread();
   if (const auto place = saved::take_unread_copies()) guard.on_parameter(*place, false);
   const bool has_ended = thread.is_outdated->load(std::memory_order_relaxed) && !saved::current_scope();
+  if (tensor.is_cuda() && is_ordinary(tensor)) recompute::allocators::watch_gpus();
   Packed packed{{}, saved::Claim::on(tensor), saved::WeakTensor(tensor.getIntrusivePtr())};
   if (const Tensor snapshot = snapshot_if_deferred(object); snapshot.defined()) {
     packed.ref = recompute::Ref::save(snapshot, /*recompute=*/false, /*exact=*/true);

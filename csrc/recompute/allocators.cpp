@@ -7,6 +7,7 @@
 #include <pthread.h>
 
 #include "../compat/allocator.h"
+#include "../saved/barrier.h"
 #include "../saved/host.h"
 #include "../saved/thread_state.h"
 #include "room.h"
@@ -74,8 +75,12 @@ class Counting final : public c10::Allocator {
 
 compat::Allocate stock_on_cuda = nullptr;
 
-c10::DataPtr allocate_on_cuda(c10::Allocator* allocator, size_t bytes) {
-  Room* room = bytes ? rooms[1 + c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice().index()].load() : nullptr;
+c10::Device current_gpu() {
+  return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+}
+
+c10::DataPtr allocate_within_budget(c10::Allocator* allocator, size_t bytes) {
+  Room* room = bytes && Budget::is_in_use() ? rooms[1 + current_gpu().index()].load() : nullptr;
   if (!room) return stock_on_cuda(allocator, bytes);
   // The caching allocator rounds up, and hands out a large block whole unless over a MiB of it would be left.
   constexpr size_t kMiB = 1 << 20;
@@ -92,6 +97,27 @@ c10::DataPtr allocate_on_cuda(c10::Allocator* allocator, size_t bytes) {
     } catch (const c10::OutOfMemoryError&) {
       if (!room->after_failure(bytes, failures)) throw;
     }
+  }
+}
+
+// A step that has saved nothing under our hooks is none of ours, and keeps its error as it is.
+void add_advice(c10::OutOfMemoryError& error, c10::Device device) {
+  const saved::Held held = saved::bytes_held(device);
+  if (held.others + held.parameters == 0) return;
+  const Room* room = rooms[1 + device.index()];
+  error.add_context(c10::str("safe_ops: ", held.others >> 20, " MiB of activations were kept for backward; ",
+                             room && room->is_open()
+                                 ? "the budget can drop no more, so try a smaller batch"
+                                 : "try budget=\"auto\" in patch() or convert(), which recomputes what does not fit",
+                             ", or run `python -m safe_ops memory` on the script."));
+}
+
+c10::DataPtr allocate_on_cuda(c10::Allocator* allocator, size_t bytes) {
+  try {
+    return allocate_within_budget(allocator, bytes);
+  } catch (c10::OutOfMemoryError& error) {
+    add_advice(error, current_gpu());
+    throw;
   }
 }
 
@@ -125,8 +151,12 @@ int64_t bytes_allocated(c10::Device device) {
   return known ? *known : saved::host.bytes_allocated(device);
 }
 
+void watch_gpus() {
+  [[maybe_unused]] static const bool once = (compat::precede_cuda_allocations(&allocate_on_cuda, stock_on_cuda), true);
+}
+
 void announce_to(Room& room, c10::Device device) {
-  if (device.is_cuda() && !stock_on_cuda) compat::precede_cuda_allocations(&allocate_on_cuda, stock_on_cuda);
+  if (device.is_cuda()) watch_gpus();
   rooms[device.is_cpu() ? 0 : 1 + device.index()] = &room;
 }
 

@@ -21,6 +21,9 @@ void count_since(uint64_t since);
 
 int64_t bytes_allocated(c10::Device device);
 
+// From now on, a GPU's out-of-memory error also says what backward was keeping, and what to try.
+void watch_gpus();
+
 // Has the device's allocations announced to the room, for good. The device is the CPU or a CUDA GPU.
 void announce_to(Room& room, c10::Device device);
 

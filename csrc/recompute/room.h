@@ -16,6 +16,8 @@ class Room {
   bool after_failure(int64_t bytes, int earlier_failures);          // says whether it has freed anything
   void note_full();                                                 // an allocation has succeeded only after that
 
+  bool is_open() const { return is_open_; }
+
   // Call the rest with the ledgers' lock held.
   std::function<void()> before_backward();  // returns what must run when the pass ends, or nothing
   void note_written(Cell& cell);

@@ -1,7 +1,9 @@
 """A budget on a GPU: it bounds the allocator's peak, and a failed allocation is tried again."""
 
 import contextlib
+import functools
 import gc
+import re
 
 import pytest
 import standin
@@ -97,11 +99,32 @@ def test_a_step_that_runs_out_of_memory_on_stock_finishes(budget):
 def test_what_can_never_fit_still_raises_and_leaves_the_model_usable():
     model, step = model_and_step()
     safe_ops.convert(model, budget="auto")
-    with capped_at(measure.held_by(model) + 40 * 2**20), pytest.raises(torch.OutOfMemoryError):
+    with capped_at(measure.held_by(model) + 40 * 2**20), pytest.raises(torch.OutOfMemoryError, match="no more"):
         step()
     before = measure.held_by(model)
     step()
     assert measure.held_by(model) <= before
+
+
+@pytest.mark.parametrize("way", ["convert", "patch"])
+def test_the_out_of_memory_error_names_a_budget_that_fits(way):
+    def turn_on(**options):
+        return safe_ops.patch(**options) if way == "patch" else contextlib.nullcontext(convert(**options))
+
+    model, step = model_and_step()
+    convert = functools.partial(safe_ops.convert, model)
+    room = measure.peak_memory(step, GPU) // 3
+    with capped_at(measure.held_by(model) + room):
+        with pytest.raises(torch.OutOfMemoryError) as stock:
+            step()
+        assert "safe_ops" not in str(stock.value)
+        del stock
+        with turn_on(), pytest.raises(torch.OutOfMemoryError, match='(?s)^CUDA out of.*try budget="auto"') as ours:
+            step()
+        assert room / 4 < int(re.search(r"(\d+) MiB of activations", str(ours.value))[1]) * 2**20 < room
+        del ours
+        with turn_on(budget="auto"), rebuilding():
+            step()
 
 
 @pytest.mark.slow
