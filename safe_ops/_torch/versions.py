@@ -2,7 +2,8 @@
 
 import torch
 
-TESTED = ((2, 8), (2, 11), (2, 13), (2, 14))
+RELEASES = ("2.8.0", "2.11.0", "2.13.0", "2.14.1")  # each gets wheels: scripts/releases.py reads this line
+TESTED = tuple(tuple(map(int, release.split(".")[:2])) for release in RELEASES)
 
 
 def is_newer_than_tested() -> bool:
