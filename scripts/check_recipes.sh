@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Trains with every recipe in docs/recipes.md, and prints each saving. It installs ultralytics, which the tests leave
-# out for its size and its licence, in a folder of its own.
+# Trains with every recipe in docs/recipes.md, in one process and in two, and prints each saving. It installs
+# ultralytics, which the tests leave out for its size and its licence, in a folder of its own.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,4 +12,5 @@ if [ ! -d "$extra/ultralytics" ]; then
 fi
 export PYTHONPATH="$extra" YOLO_OFFLINE=true
 YOLO_CONFIG_DIR=$extra .venv/bin/python -c 'import ultralytics'  # the test would only skip
-exec ./run test --numprocesses=0 -rP --show-capture=stdout tests/ecosystem/test_recipes.py "$@"
+# The recipes are slow tests, but need only the quick tests' build.
+exec ./run quick -m slow --numprocesses=0 -rP --show-capture=stdout tests/ecosystem/test_{recipes,processes}.py "$@"
