@@ -100,7 +100,7 @@ def _follow(ledger: Ledger, calls: CallMode, roots: Sequence[Any]) -> Iterator[N
 
 
 def watched(ledger: Ledger, calls: CallMode) -> contextlib.AbstractContextManager[None]:
-    def round_backward(roots: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    def round_backward(roots: Sequence[Any], _creates_graph: bool) -> contextlib.AbstractContextManager[None]:
         is_ours = any(getattr(mode, "ledger", None) is ledger for mode in private.dispatch_modes())
         return _follow(ledger, calls, roots) if is_ours and not private.is_in_transform() else contextlib.nullcontext()
 

@@ -59,7 +59,7 @@ def gradients_kept(twin: torch.nn.Module) -> Iterator[None]:
     """Puts back the gradient of each leaf outside `twin`, such as a loss's weight, that the first backward reaches."""
     own = {id(weight) for weight in twin.parameters()}
 
-    def set_aside(roots: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    def set_aside(roots: Sequence[Any], _creates_graph: bool) -> contextlib.AbstractContextManager[None]:
         for node in backward.nodes_behind(roots) if own else ():
             if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in own:
                 undo.callback(setattr, leaf, "grad", leaf.grad)

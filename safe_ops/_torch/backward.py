@@ -9,7 +9,7 @@ from torch import Tensor
 from . import never_compile, patches
 from .features import lookup
 
-Surround = Callable[[Sequence[Any]], contextlib.AbstractContextManager[None]]
+Surround = Callable[[Sequence[Any], bool], contextlib.AbstractContextManager[None]]
 
 _stock_run = getattr(*patches.RUN_BACKWARD)
 ENGINE = lookup("torch.autograd:_engine_run_backward.__code__")
@@ -17,9 +17,10 @@ _surrounds: list[Surround] = []
 
 
 def _run(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    creates_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
     with contextlib.ExitStack() as stack:
         for surround in list(_surrounds):
-            stack.enter_context(surround(roots))
+            stack.enter_context(surround(roots, creates_graph))
         return _stock_run(roots, *args, **kwargs)
 
 
@@ -29,7 +30,7 @@ _shims = patches.Shims({patches.RUN_BACKWARD: _run})
 
 @contextlib.contextmanager
 def surrounded(surround: Surround) -> Iterator[None]:
-    """Each backward pass of any thread runs inside `surround(its roots)` meanwhile."""
+    """Each backward pass of any thread runs inside `surround(its roots, its create_graph)` meanwhile."""
     _surrounds.append(surround)
     try:
         _shims.hold(surround)

@@ -15,6 +15,7 @@ from .features import lookup
 _EventType = lookup("torch:_C._profiler._EventType")
 pytree = lookup("torch.utils._pytree:")
 BACKWARD_STEP = "autograd::engine::evaluate_function: "
+OUT_OF_MEMORY = "[OutOfMemory]"  # the name of the span that marks a failed allocation
 
 
 class Span(NamedTuple):
@@ -64,6 +65,8 @@ def events(profile: Any) -> list[Event]:
         elif event.tag == _EventType.TorchOp:
             within = (*within, Span(event.name, event.extra_fields.sequence_number))
             found.append(Event(event.start_time_ns, within))
+        elif event.name == OUT_OF_MEMORY:
+            found.append(Event(event.start_time_ns, (*within, Span(OUT_OF_MEMORY, -1))))
         pending += [(child, within) for child in reversed(event.children)]
     return sorted(found, key=lambda event: event.time)
 
@@ -97,7 +100,9 @@ def own_tensors(module: torch.nn.Module) -> list[Any]:
 
 
 def runs_compiled_code(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.endswith(os.path.join("_dynamo", "eval_frame.py"))
+    """That file also has the wrapper that turns the compiler off, which every checkpoint runs in."""
+    code = frame.f_code
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith(os.path.join("_dynamo", "eval_frame.py"))
 
 
 def is_sharded(module: torch.nn.Module) -> bool:

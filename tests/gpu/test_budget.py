@@ -119,7 +119,7 @@ def test_the_out_of_memory_error_names_a_budget_that_fits(way):
             step()
         assert "safe_ops" not in str(stock.value)
         del stock
-        with turn_on(), pytest.raises(torch.OutOfMemoryError, match='(?s)^CUDA out of.*try budget="auto"') as ours:
+        with turn_on(), pytest.raises(torch.OutOfMemoryError, match=r'(?s)^CUDA out of.*try budget="auto"') as ours:
             step()
         assert room / 4 < int(re.search(r"(\d+) MiB of activations", str(ours.value))[1]) * 2**20 < room
         del ours

@@ -36,7 +36,7 @@ NOT_IN_THE_TABLE = {
     *("_BatchNorm", "_get_cuda_arch_flags"),
     # These are Python's, timm's or ours.
     *("_asdict", "_current_frames", "_getframe", "_reconstruct", "_replace", "_run_module_as_main", "_fast_norm"),
-    *("co_varnames", "_kernels", "_loader", "_scope", "_summary"),
+    *("_args_from_interpreter_flags", "co_varnames", "_kernels", "_loader", "_scope", "_summary"),
 }
 
 

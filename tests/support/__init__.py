@@ -1,6 +1,9 @@
 """What the test files share: references, layouts and tolerances."""
 
 import contextlib
+import os
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -8,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as TF
 
+import safe_ops
 from safe_ops._activations import BY_NAME, TABLE
 from safe_ops._native.loader import native
 from safe_ops._ops import dispatch
@@ -158,3 +162,10 @@ def state_and_gradients(model):
         **{f"state.{name}": value for name, value in model.state_dict().items()},
         **{f"grad.{name}": p.grad for name, p in model.named_parameters() if p.grad is not None},
     }
+
+
+def python_in(folder, *arguments):
+    paths = [str(Path(safe_ops.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)

@@ -1,16 +1,14 @@
 """The commands that run a script."""
 
 import argparse
+import functools
 import json
-import os
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import python_in
 
-import safe_ops
 from safe_ops._tools import cli
 from safe_ops._tools.cli import explain, run
 
@@ -42,13 +40,7 @@ FLAGS = ["--parameters", "x", "--", "-h", "-m", "--no-rec", "--json", "a b", ""]
 
 @pytest.fixture
 def python(tmp_path):
-    def call(*arguments):
-        paths = [str(Path(safe_ops.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo"}
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-
-    return call
+    return functools.partial(python_in, tmp_path)
 
 
 def parse(command, *arguments):
@@ -193,6 +185,18 @@ def test_memory_needs_no_optimizer_but_a_backward_pass(python, tmp_path):
 def test_memory_checks_its_options_first(flags, capsys):
     assert cli.main(["memory", *flags, __file__]) == 2
     assert flags[0][2:] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("optimizer", ["optimizer", "# optimizer"])
+def test_explain_stops_after_some_steps(python, tmp_path, optimizer):
+    source = ENDLESS.replace("optimizer", optimizer).replace(".square()", ".exp().add_(1)")
+    (tmp_path / "train.py").write_text(source)
+    result = python("-m", "safe_ops", "explain", "--json", "--steps", "5", "train.py")
+    last = 4 if optimizer == "optimizer" else 1  # with no optimizer, each backward pass is a step
+    assert result.returncode == 1 and f"step {last}" in result.stderr and f"step {last + 1}" not in result.stderr
+    report = json.loads(result.stdout)
+    assert report["completed"] and len(report["conflicts"]) == 1
+    assert cli.main(["explain", "--steps", "0", __file__]) == 2
 
 
 def test_explain_passes_a_script_that_handles_its_conflicts(python, tmp_path):

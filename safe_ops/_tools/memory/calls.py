@@ -72,6 +72,7 @@ class Call:
 class ModelCalls:
     def __init__(self, keeps_inputs: bool) -> None:
         self.of_node: dict[int, Call] = {}  # by sequence number
+        self.any_compiled = False
         self._examples: dict[object, Example] | None = {} if keeps_inputs else None
         self._autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "xpu", "mps")}
 
@@ -88,6 +89,7 @@ class ModelCalls:
         names = calls[-1].f_locals
         if _TOKEN not in names:
             is_compiled = any(profiling.runs_compiled_code(frame) for frame in frames.stack())
+            self.any_compiled = self.any_compiled or is_compiled
             with private.unobserved():
                 names[_TOKEN] = self._call(names["self"], (names["args"], names["kwargs"]), is_compiled)
         if names[_TOKEN]:

@@ -1,8 +1,7 @@
 """Finding the memory that tensors hold, and what each piece is for."""
 
-import gc
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from ..measure import tensors_in
 WEIGHTS, GRADIENTS, OPTIMIZER, SAVED, OTHER = ROLES = ("weights", "gradients", "optimizer", "saved", "other")
 
 Place = tuple[torch.device, int]
-T = TypeVar("T")
 
 
 class Held(NamedTuple):
@@ -23,9 +21,10 @@ class Held(NamedTuple):
     storage: torch.UntypedStorage
 
 
-def instances(*kinds: type[T]) -> list[T]:
-    """All in the process. `isinstance` would wake lazy proxies."""
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+class Owned(NamedTuple):
+    role: str
+    size: int
+    is_foreign: bool  # no allocator of PyTorch's made it, as with NumPy's memory or a mapped file
 
 
 def storages(tensors: Iterable[Tensor | None]) -> list[Held]:
@@ -35,9 +34,14 @@ def storages(tensors: Iterable[Tensor | None]) -> list[Held]:
         return [Held((part.device, profiling.address_of(part)), part.untyped_storage()) for part in parts]
 
 
-def roles(owners: Iterable[Any]) -> dict[Place, str]:
-    """Of what these modules and optimizers hold. Buffers count as weights."""
-    return {held.place: role for owner in owners for role, group in tensors_of(owner) for held in storages(group)}
+def owned(owners: Iterable[Any]) -> dict[Place, Owned]:
+    """What these modules and optimizers hold. Buffers count as weights."""
+    return {
+        place: Owned(role, storage.nbytes(), not storage.resizable())
+        for owner in owners
+        for role, group in tensors_of(owner)
+        for place, storage in storages(group)
+    }
 
 
 def tensors_of(owner: Any) -> Iterator[tuple[str, list[Any]]]:

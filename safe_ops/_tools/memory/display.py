@@ -6,6 +6,9 @@ import importlib.util
 import io
 import itertools
 import os
+import re
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +16,8 @@ from ..._sizes import size
 from ..spending import in_words
 from .census import ROLES
 
-_ROWS = 8
-_TITLES = {"optimizer": "optimizer state", "saved": "saved tensors", "other": "other: inputs, temporaries"}
+_ROWS, _WIDTH = 8, 100
+_TITLES = {"optimizer": "optimizer state", "saved": "saved tensors"}
 _PHASES = {"forward": "in the forward pass", "backward": "in the backward pass", "between": "outside both passes"}
 
 History = Sequence[tuple[str, dict[str, int]]]  # at each moment, the phase and the bytes by role
@@ -38,8 +41,21 @@ def _largest(title: str, sizes: Iterable[tuple[str, int]], whole: int) -> _Table
     return _Table(title, [_row(count, whole, name) for name, count in shown])
 
 
-def _short(place: str) -> str:
-    return place.removeprefix(os.getcwd() + os.sep).rpartition(f"site-packages{os.sep}")[2]
+def _short(words: str) -> str:
+    """Shortens the path in them."""
+    return re.sub(r"\S*site-packages/", "", words).replace(os.getcwd() + os.sep, "")
+
+
+def _repeats_merged(sizes: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Names that differ only in the numbers of layers, as `blocks.0.mlp` and `blocks.1.mlp` do, become one."""
+    groups = defaultdict(list)
+    for name, count in sizes:
+        groups[re.sub(r"(?<=\.)\d+\b", "*", name)].append((name, count))
+    merged: Counter[str] = Counter()
+    for pattern, group in groups.items():
+        name = group[0][0] if len(group) == 1 else f"{len(group)} x {pattern}"
+        merged[name] = sum(count for _, count in group)
+    return merged.most_common()
 
 
 def _levels(data: dict[str, Any]) -> _Table:
@@ -56,29 +72,32 @@ def _levels(data: dict[str, Any]) -> _Table:
 
 
 def _tables(data: dict[str, Any]) -> Iterator[_Table]:
+    yield _Table(textwrap.fill(data["verdict"], _WIDTH) + (f"\n\n    {data['line']}" if data["line"] else ""), [])
     split = [_row(count, data["peak"], _TITLES.get(role, role)) for role, count in data["split"].items()]
-    yield _Table(f"Peak memory on {data['device']}: {size(data['peak'])}, {_PHASES[data['peak_phase']]}", split)
+    other = _largest("", data["other"].items(), data["peak"]).rows if data["split"]["other"] > data["peak"] / 50 else []
+    split += [(amount, share, f"    {_short(words)}") for amount, share, words in other]
+    heading = "Held when it ran out" if data["out_of_memory"] else "Peak memory"
+    yield _Table(f"{heading} on {data['device']}: {size(data['peak'])}, {_PHASES[data['peak_phase']]}", split)
     if data["budget"]:
         yield _Table(in_words(data["budget"]), [])
     tensors = data["tensors"]
     if not tensors:
-        yield _Table("No backward pass found a tensor that had been kept for it.", [])
         return
-    yield _levels(data)
+    if not data["out_of_memory"]:
+        yield _levels(data)
     kept = sum(each["bytes"] for each in tensors)
     sources = {f"{each['file']}:{each['line']}": each["source"] for each in tensors}
     lines = ((f"{_short(place)}  {sources.get(place, '')}".strip(), count) for place, count in data["by_line"].items())
-    yield _largest(
-        f"Kept for backward: {size(kept)} in {len(tensors)} tensors. By module", data["by_module"].items(), kept
-    )
+    modules = _repeats_merged(data["by_module"].items())
+    yield _largest(f"Kept for backward: {size(kept)} in {len(tensors)} tensors. By module", modules, kept)
     yield _largest("By op", data["by_op"].items(), kept)
     yield _largest("By line", lines, kept)
-    yield _largest("The largest tensors", ((_story(each), each["bytes"]) for each in tensors), kept)
+    yield _largest("Why they are kept", _repeats_merged((_story(each), each["bytes"]) for each in tensors), kept)
 
 
 def _story(kept: dict[str, Any]) -> str:
     place = f", kept in {kept['module']}" if kept["module"] else ""
-    return f"From {kept['made_by']}{place}: {kept['why']}"
+    return f"from {kept['made_by']}{place}: {kept['why']}"
 
 
 def as_text(data: dict[str, Any]) -> str:
@@ -95,11 +114,12 @@ def as_html(data: dict[str, Any], history: History) -> str:
             f"<tr><td>{amount}</td><td>{share}</td><td style='text-align:left'>{html.escape(words)}</td></tr>"
             for amount, share, words in table.rows
         )
-        pieces.append(f"<p><b>{html.escape(table.title)}</b></p><table>{''.join(rows)}</table>")
+        title = f"<p style='white-space:pre-wrap'><b>{html.escape(table.title)}</b></p>"
+        pieces.append(f"{title}<table>{''.join(rows)}</table>")
     if importlib.util.find_spec("matplotlib"):
         plot(history, data["device"]).savefig(image := io.BytesIO(), format="png", dpi=90)
         encoded = base64.b64encode(image.getvalue()).decode()
-        pieces.insert(1, f"<img alt='Memory over the step' src='data:image/png;base64,{encoded}'>")
+        pieces.insert(2, f"<img alt='Memory over the step' src='data:image/png;base64,{encoded}'>")
     return "\n".join(pieces)
 
 

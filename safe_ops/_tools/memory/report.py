@@ -8,51 +8,13 @@ from typing import Any
 
 import torch
 
-from ..._explain.ledger import op_of_node
 from ..._sizes import size_in_bytes
 from .. import spending
-from . import display, forecast
-from .census import ROLES
+from . import blame, display, forecast
+from .census import OTHER, ROLES
 from .recorder import Recorder
-from .timeline import Block, Timeline
-
-_REASONS = {
-    "it has no recipe": "the output of {op} is not rebuilt at this level",
-    "its ingredients are no smaller": "rebuilding it would need as many bytes kept",
-    "an ingredient is gone": "what it was made from has been freed or overwritten",
-    "an ingredient may change unseen": "it was made from memory that another library may write",
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Kept:
-    """The memory of one tensor that the forward pass left behind."""
-
-    bytes: int
-    made_by: str
-    op: str  # the one for whose gradient it stayed longest, or if backward did not free it, its maker
-    module: str | None  # in which that ran
-    file: str | None
-    line: int | None
-    source: str
-    why: str
-
-
-def _kept(block: Block, recorder: Recorder) -> Kept:
-    assert block.maker
-    made_by = block.maker.name.rpartition("::")[2]
-    op = op_of_node(block.needed_by.name) if block.needed_by else made_by
-    origin = recorder.origins.get((block.needed_by or block.maker).sequence)
-    if block.needed_by or block.reason:
-        reason = _REASONS.get(block.reason, block.reason).format(op=made_by)
-        why = f"the gradient of {op} needs it" if block.needed_by else "backward needs it"
-        why += f", and {reason}" if reason else ""
-    else:
-        why = "backward did not free it: the program holds it, or the graph is retained"
-    if origin is None:
-        return Kept(block.size, made_by, op, None, None, None, "", why)
-    site = origin.site(op)
-    return Kept(block.size, made_by, op, site.module, site.file, site.line, site.source, why)
+from .timeline import Timeline
+from .verdict import Advice, Step, advise
 
 
 def _capacity(device: torch.device) -> int | None:
@@ -69,7 +31,9 @@ class MemoryReport:
         self.peak = self.before = 0
         self.peak_phase = ""
         self.split: dict[str, int] = {}
-        self.tensors: list[Kept] = []
+        self.other: dict[str, int] = {}
+        self.out_of_memory: str | None = None
+        self.tensors: list[blame.Kept] = []
         self.levels: dict[str, int] = {}
         self.unpredicted: dict[str, str] = {}
         self.batch: int | None = None
@@ -77,33 +41,87 @@ class MemoryReport:
         self.budget: spending.Spent | None = None
         self._history: display.History = []
         self._demands: dict[str | None, set[tuple[int, int]]] = {}  # by level: fixed bytes, and those that grow
+        self._devices_capacity: int | None = None
+        self._step: Step | None = None
+        self._trial: MemoryReport | None = None  # of the same script, under the budget that is advised
+        self._was_killed = False  # with no budget, so that this is the report of a trial
 
     def _fill(self, recorder: Recorder, from_step: int = 0) -> None:
         timeline = Timeline(recorder, from_step)
-        totals, growing = timeline.totals(), timeline.growing()
+        totals = timeline.totals()
         splits = zip(*map(timeline.of_role, ROLES), strict=True)
         phases = ["between", *(moment.phase for moment in timeline.moments)]
         self._history = [
             (phase, dict(zip(ROLES, split, strict=True))) for phase, split in zip(phases, splits, strict=True)
         ]
-        self.device, self.capacity = str(timeline.device), _capacity(timeline.device)
-        self.before, self.peak = totals[0], max(totals)
-        self.peak_phase, self.split = self._history[totals.index(self.peak)]
+        self.device, self.out_of_memory = str(timeline.device), recorder.failure
+        self._devices_capacity = _capacity(timeline.device)
+        self.capacity = self.capacity or self._devices_capacity
+        index = len(totals) - 1 if recorder.failure else totals.index(max(totals))
+        self.before, self.peak = totals[0], totals[index]
+        self.peak_phase, self.split = self._history[index]
+        other: Counter[str] = Counter()
+        for block, count in timeline.held_at(index).items():
+            if block.role == OTHER:
+                other[blame.other(block, recorder, timeline)] += count
+        self.other = dict(other.most_common())
         largest = max(timeline.passes, key=lambda blocks: sum(block.size for block in blocks), default=[])
-        self.tensors = sorted((_kept(block, recorder) for block in largest), key=lambda kept: -kept.bytes)
-        self.batch = recorder.batch or next((call.batch for call in reversed(timeline.calls) if call.batch), None)
+        self.tensors = sorted((blame.kept(block, recorder) for block in largest), key=lambda kept: -kept.bytes)
+        calls = timeline.calls or recorder.calls.of_node.values()
+        self.batch = recorder.batch or next((call.batch for call in reversed(calls) if call.batch), None)
         self.budget = spending.between(recorder.budget_totals[from_step], recorder.budget_totals[-1])
-        if self.budget:  # what it holds then tells nothing of other levels or batches
-            self.unpredicted = dict.fromkeys(forecast.LEVELS if recorder.predict else (), "the step ran under a budget")
+        self._predict(recorder, timeline)
+        owned = [each for (device, _), each in recorder.roles[-1].items() if device == timeline.device]
+        self._step = Step(
+            max(self.peak, timeline.highest) if self.budget else self.peak,  # a budget's first step knows least
+            ran_out=bool(recorder.failure),
+            fixed=max(timeline.fixed()),
+            uncounted=sum(each.size for each in owned if each.is_foreign),
+            budget=self.budget["limit"] if self.budget else None,
+            is_compiled=recorder.calls.any_compiled,
+            levels=self.levels,
+        )
+
+    def _predict(self, recorder: Recorder, timeline: Timeline) -> None:
+        totals, growing = timeline.totals(), timeline.growing()
+        if not recorder.failure:
+            self._demands[None] = {(total - grows, grows) for total, grows in zip(totals, growing, strict=True)}
+        if not (recorder.predict and timeline.passes):
             return
-        self._demands[None] = {(total - grows, grows) for total, grows in zip(totals, growing, strict=True)}
-        for level, shifts in forecast.shifts_by_level(timeline) if recorder.predict and timeline.passes else ():
+        obstacles = {
+            "the step did not finish": recorder.failure,
+            "the step ran under a budget": self.budget,
+            "the step differentiates a backward pass, as a gradient penalty does": recorder.differentiates_backward,
+        }
+        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+            self.unpredicted = dict.fromkeys(forecast.LEVELS, reason)
+            return
+        for level, shifts in forecast.shifts_by_level(timeline):
             if isinstance(shifts, Exception):
                 self.unpredicted[level] = str(shifts)
                 continue
             moments = list(zip(totals, growing, shifts, strict=True))
             self.levels[level] = max(total + shift for total, _, shift in moments)
             self._demands[level] = {(total - grows, grows + shift) for total, grows, shift in moments}
+
+    def _advice(self) -> Advice:
+        def step_of(report: MemoryReport | None) -> Step | None:
+            if report is None or report._step is None:
+                return None
+            return dataclasses.replace(report._step, batch_that_fits=report._batch_within(self.capacity, None))
+
+        if not (self.tensors or self.out_of_memory):
+            return Advice("No backward pass found a tensor that had been kept for it.")
+        first, trial = (None, self) if self._was_killed else (self, self._trial)
+        return advise(step_of(first), self.capacity, self.capacity != self._devices_capacity, step_of(trial))
+
+    @property
+    def verdict(self) -> str:
+        return self._advice().verdict
+
+    @property
+    def line(self) -> str | None:
+        return self._advice().line
 
     def _grouped(self, name_of: Any) -> dict[str, int]:
         sums: Counter[str] = Counter()
@@ -131,6 +149,9 @@ class MemoryReport:
         if level is not None and level not in self.levels:
             raise ValueError(f"level must be one of {list(self.levels)}, but got {level!r}")
         room = self.capacity if memory is None else size_in_bytes(memory)
+        return None if self.budget else self._batch_within(room, level)  # a budget holds what fits, whatever the batch
+
+    def _batch_within(self, room: int | None, level: str | None) -> int | None:
         demands = self._demands.get(level, set())
         if room is None or self.batch is None or not any(grows > 0 for _, grows in demands):
             return None
@@ -139,10 +160,12 @@ class MemoryReport:
         return min((room - fixed) * self.batch // grows for fixed, grows in demands if grows > 0)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("device", "peak", "before", "peak_phase", "split", "levels", "unpredicted", "batch", "capacity")
+        names = "verdict line out_of_memory device peak before peak_phase split other levels unpredicted batch capacity"
+        names += " budget by_module by_op by_line"
+        levels = () if self.budget else self._demands
         return {
-            **{name: getattr(self, name) for name in (*names, "budget", "by_module", "by_op", "by_line")},
-            "largest_batch": {level or forecast.AS_RUN: self.largest_batch(level=level) for level in self._demands},
+            **{name: getattr(self, name) for name in names.split()},
+            "largest_batch": {level or forecast.AS_RUN: self.largest_batch(level=level) for level in levels},
             "tensors": [dataclasses.asdict(kept) for kept in self.tensors],
         }
 

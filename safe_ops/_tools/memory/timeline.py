@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -19,18 +19,23 @@ from .recorder import Recorder
 class Block:
     size: int
     role: str = census.OTHER
-    maker: Span | None = None  # the outermost operator that was running
+    maker: Span | None = None  # the outermost operator that was running, or in backward the node
     needed_by: Span | None = None  # the node after which backward freed it
     reason: str = ""  # the policy's
     in_step: bool = False  # it is an input or comes from one, and so grows with the batch
-    in_forward: bool = False  # it was made after the step's first node. Frozen layers may come before that
+    # "forward" begins at the step's first node, and frozen layers may come before that.
+    made_in: Literal["forward", "backward", "between", "optimizer", "input", "earlier", "unseen"] = "earlier"
+
+
+Changes = list[tuple[Block, int]]
+Phase = Literal["forward", "backward", "between"]
 
 
 class Moment(NamedTuple):
     """Just after an allocation or a release."""
 
-    changes: list[tuple[Block, int]]
-    phase: str  # "forward", "backward" or "between"
+    changes: Changes
+    phase: Phase
     running: Call | None  # the call whose forward or backward pass this is part of
     pending: frozenset[Call]  # those that have returned, and that backward has not reached
 
@@ -52,6 +57,15 @@ def _operator_running(event: Event) -> Span | None:
     return next((span for span in event.within if span.sequence >= 0 or "::" in span.name), None)
 
 
+def _until_failure(record: list[Event]) -> list[Event]:
+    """Leaves out what was freed while the error made its way out. The last list of roles still applies."""
+    marks = [(index, mark[0]) for index, event in enumerate(record) if (mark := events.read(event))]
+    roles = max(index for index, what in marks if what == events.ROLES)
+    step = max((index for index, what in marks if what == events.STEP), default=0)
+    names = ((index, record[index].within[-1].name) for index in range(step, roles) if record[index].device is None)
+    return [*record[: max((i for i, name in names if name == profiling.OUT_OF_MEMORY), default=roles)], record[roles]]
+
+
 class Timeline:
     def __init__(self, recorder: Recorder, from_step: int = 0) -> None:
         """The moments begin once `from_step` steps have ended."""
@@ -64,25 +78,30 @@ class Timeline:
         }
         self._live = dict(self._older.values())
         self._total = recorder.allocated_before.get(self.device, sum(block.size for block in self._live.values()))
-        self._unseen = Block(0, in_step=True)  # it makes up the difference from what a GPU's allocator says
+        self._unseen = Block(0, in_step=True, made_in="unseen")  # the difference from what a GPU's allocator says
+        self.highest = 0  # the total in any forward or backward pass, those of skipped steps too
+        self._adopted: dict[int, Block] = {}
+        self.recorded: set[Span] = set()  # the operators that made a node
         self.passes: list[list[Block]] = []  # for each backward pass, what forward had left when it began
         self._last_node = {call: sequence for sequence, call in sorted(recorder.calls.of_node.items())}
-        self._phase = "between"
+        self._phase: Phase = "between"
         self._running: Call | None = None
         self._ending: Call | None = None  # it has recorded its last node
         self._pending: frozenset[Call] = frozenset()
         self._restart()
-        for event in recorder.events:
+        for event in _until_failure(recorder.events) if recorder.failure else recorder.events:
             self._take(event)
-        self.passes = [[block for block in left if block.in_forward or block.needed_by] for left in self.passes]
+        if recorder.failure and self._phase != "backward":
+            self._begin_backward()
+        self.passes = [[each for each in left if each.made_in == "forward" or each.needed_by] for left in self.passes]
         for block in itertools.chain(*self.passes):
             block.role = census.SAVED if block.role == census.OTHER else block.role
 
     def _restart(self) -> None:
         for block in self._live.values():
-            block.in_step = False
+            block.in_step, block.made_in = False, "earlier"
         # The allocator may hold more than tensors show: workspaces, and what it rounds up.
-        rest = Block(self._total - sum(block.size for block in self._live.values()))
+        rest = Block(self._total - sum(block.size for block in self._live.values()), made_in="unseen")
         self._at_start = [(block, block.size) for block in (rest, *self._live.values())]
         self.moments: list[Moment] = []
         self.passes = []
@@ -104,16 +123,16 @@ class Timeline:
     def _take_mark(self, event: Event, what: str, number: int, words: str) -> None:
         if what == events.NODE and self._phase != "backward":
             self._enter_node(number)
+            self.recorded.update(filter(None, [_operator_running(event)]))
         elif what == events.ROLES:
-            for (device, address), role in self._recorder.roles[number].items():
-                if device == self.device and (block := self._live.get(address)):
-                    block.role, block.in_step = role, False
+            roles = self._recorder.roles[number].items()
+            self._assign_roles({address: each for (device, address), each in roles if device == self.device}, event)
         elif what == events.FREED and number in self._older:
             address, block = self._older[number]
             if self._live.get(address) is block and self.device not in self._recorder.allocated_before:
                 self._release(address, event)
-        elif what == events.WHY and (block := self._live.get(number)):
-            block.reason = block.reason or words.removeprefix("kept: ")
+        elif what == events.WHY and (kept := self._live.get(number)):
+            kept.reason = kept.reason or words.removeprefix("kept: ")
         elif what == events.BACKWARD:
             self._begin_backward()
         elif what == events.BACKWARD_ENDS:
@@ -122,6 +141,27 @@ class Timeline:
             self._pending, self._steps_to_skip = frozenset(), self._steps_to_skip - 1
             if self._steps_to_skip >= 0:
                 self._restart()
+
+    def _assign_roles(self, owned: dict[int, census.Owned], event: Event) -> None:
+        for address in self._adopted.keys() - owned.keys():
+            if self._adopted.pop(address) is self._live.get(address) and self.device.type == "cpu":
+                self._release(address, event)
+        self._adopt({address: Block(each.size) for address, each in owned.items() if address not in self._live})
+        for address, each in owned.items():
+            self._live[address].role, self._live[address].in_step = each.role, False
+
+    def _adopt(self, blocks: dict[int, Block]) -> None:
+        """The profiler does not see other threads, in which loaders make weights, nor mapped files."""
+        self._adopted |= blocks
+        self._live |= blocks
+        added, total = [(block, block.size) for block in blocks.values()], sum(each.size for each in blocks.values())
+        if self.device.type == "cpu":
+            self._at_start += added
+            self._total += total
+        elif blocks:  # a GPU's total has counted them since it last jumped
+            jumps = ((n, each, step) for step in self._steps() for each, n in step if each.made_in == "unseen")
+            _, unseen, step = max(jumps, key=lambda jump: jump[0])
+            step += [*added, (unseen, -total)]
 
     def _enter_node(self, sequence: int) -> None:
         before = self._running
@@ -145,6 +185,7 @@ class Timeline:
             block = self._live.get(address) if device == self.device else None
             if block and block.role == census.OTHER and 2 * size > block.size:  # it is no slice of a dataset
                 block.in_step = True
+                block.made_in = block.made_in if block.made_in == "forward" else "input"
 
     def _begin_backward(self) -> None:
         self._phase, self._running = "backward", None
@@ -154,8 +195,9 @@ class Timeline:
         stale = self._live.pop(event.address, None)  # its release went unseen, as another thread's does
         # With a closure, as in Lightning, both passes run inside the optimizer's step.
         in_optimizer = self._phase == "between" and any(span.name.startswith("Optimizer.") for span in event.within)
-        maker = None if self._phase == "backward" else _operator_running(event)
-        block = Block(event.size, maker=maker, in_step=not in_optimizer, in_forward=self._phase == "forward")
+        maker = _node_running(event) if self._phase == "backward" else _operator_running(event)
+        block = Block(event.size, maker=maker, in_step=not in_optimizer)
+        block.made_in = "optimizer" if in_optimizer else self._phase
         self._live[event.address] = block
         self._note(event, [(block, block.size), *([(stale, -stale.size)] if stale else [])])
 
@@ -164,17 +206,28 @@ class Timeline:
             block.needed_by = _node_running(event)
         self._note(event, [(block, -block.size)] if block else [])
 
-    def _note(self, event: Event, changes: list[tuple[Block, int]]) -> None:
+    def _note(self, event: Event, changes: Changes) -> None:
         self._total += sum(change for _, change in changes)
         if event.total is not None and event.total != self._total:
             changes.append((self._unseen, event.total - self._total))
             self._total = event.total
+        if self._phase != "between":
+            self.highest = max(self.highest, self._total)
         if changes:
             self.moments.append(Moment(changes, self._phase, self._running, self._pending))
 
+    def _steps(self) -> list[Changes]:
+        return [self._at_start, *(moment.changes for moment in self.moments)]
+
     def _sums(self, counts: Callable[[Block], bool]) -> list[int]:
-        steps = (self._at_start, *(moment.changes for moment in self.moments))
-        return list(itertools.accumulate(sum(size for block, size in step if counts(block)) for step in steps))
+        return list(itertools.accumulate(sum(size for block, size in step if counts(block)) for step in self._steps()))
+
+    def held_at(self, index: int) -> Counter[Block]:
+        """The bytes of each block, at this index of the totals."""
+        held: Counter[Block] = Counter()
+        for block, size in itertools.chain(*self._steps()[: index + 1]):
+            held[block] += size
+        return +held
 
     def totals(self) -> list[int]:
         """At the start, and at each moment."""
@@ -186,3 +239,7 @@ class Timeline:
     def growing(self) -> list[int]:
         """Likewise, the bytes that grow with the batch."""
         return self._sums(lambda block: block.in_step)
+
+    def fixed(self) -> list[int]:
+        """Likewise, the weights, their gradients, and the optimizer's state and temporaries."""
+        return self._sums(lambda block: block.role not in (census.SAVED, census.OTHER) or block.made_in == "optimizer")
