@@ -1,4 +1,4 @@
-"""Each benchmark times its contenders in turn, and the run ends with their ratios beside the targets.
+"""Each benchmark times its contenders with `race.timed`, and the run ends with their ratios beside the targets.
 
 A missed memory target fails the run. Times vary too much for that.
 """
@@ -12,19 +12,40 @@ import torch
 
 from safe_ops._tools.bench import race
 
-ROUNDS, MOST_ROUNDS = 7, 40
 RATIOS = defaultdict(list)
+RUN = publish.Run()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--publish", action="store_true", help="store the results, and remake the docs' tables and chart")
-    parser.addoption("--rounds", type=int, default=ROUNDS, help="for the families of models, and the peers")
-    parser.addoption("--most-rounds", type=int, default=MOST_ROUNDS, help="until a family's ratio is good to 3%%")
+    parser.addoption("--publish", action="store_true", help="measure the docs' figures; remake their tables and chart")
+    parser.addoption("--rounds", type=int, default=3, help="for the real models, the families and the peers")
+    parser.addoption("--most-rounds", type=int, default=0, help="go on until a family's ratio is good to 3%%")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "published(section): its results make that section of results.json")
+
+
+def section_of(item):
+    marker = item.get_closest_marker("published")
+    return marker and marker.args[0]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("publish"):
+        items[:] = [item for section in publish.SECTIONS for item in items if section_of(item) == section]
+        RUN.cases = len(items)  # before -k leaves any out
 
 
 @pytest.fixture
 def rounds(request):
     return request.config.getoption("rounds")
+
+
+@pytest.fixture
+def most_rounds(request):
+    return request.config.getoption("most_rounds")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,20 +77,17 @@ def require(report):
 
 @pytest.fixture
 def record(request):
-    """record(section, results) keeps them in results.json, if the run is to be published."""
-    return publish.store if request.config.getoption("publish") else lambda section, results: None
+    """record(results) stores one case, if the run is to be published."""
+    return lambda results: request.config.getoption("publish") and RUN.store(section_of(request.node), results)
 
 
 @pytest.fixture
-def time_against_stock(benchmark):
-    """Races some steps, and gives each one's time as a share of stock's. pytest-benchmark also records ours."""
+def time_against_stock():
+    """Races some steps, and gives each one's time as a share of stock's."""
 
-    def run(steps, rounds=ROUNDS):
-        results = race.timed("", steps, torch.device("cpu"), rounds)
-        benchmark.pedantic(steps[race.OURS], rounds=3)
-        shares = {result.contender: 1 / result.speedup for result in results}
-        benchmark.extra_info.update(shares)
-        return shares
+    def run(steps, rounds=7, **options):
+        results = race.timed("", steps, torch.device("cpu"), rounds, **options)
+        return {result.contender: 1 / result.speedup for result in results}
 
     return run
 
@@ -83,4 +101,4 @@ def pytest_terminal_summary(terminalreporter, config):
             line += "".join(f"\n    {ratio:6.3f} {case}" for ratio, case in shown)
         terminalreporter.line(line)
     if config.getoption("publish"):
-        publish.write_pages()
+        terminalreporter.line(RUN.finish())

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from safe_ops._tools.bench.models import Race
+from safe_ops._tools.bench.workloads import Workload
 
 
 class Case(NamedTuple):
@@ -146,5 +147,4 @@ CASES = {
 def race_of(name, contenders):
     torch.manual_seed(0)
     case = CASES[name]
-    model, x = case.make(), case.input()
-    return Race(case.title, x.shape, x.device, torch.float32, "contiguous", [], given=(model, x), only=contenders)
+    return Race(case.title, Workload(case.make(), (case.input(),), {}), contenders)

@@ -1,64 +1,77 @@
-"""Keeps results in results.json, and makes the docs' tables and chart from it: `python benchmarks/publish.py`.
+"""Keeps one run's results in results.json, and makes the docs' tables and chart: `python benchmarks/publish.py`.
 
 In a page, a table lies between `<!-- name -->` and `<!-- end -->`, where `name` is a key of `tables()`.
 """
 
 import dataclasses
+import importlib.metadata
 import itertools
 import json
 import re
 import statistics
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from safe_ops._tools.bench import report
-from safe_ops._tools.bench.ops import PASSES
-from safe_ops._tools.bench.race import BUDGETED, OURS, STOCK, Result
-from safe_ops._tools.bench.variants import MORE
+from safe_ops._tools.bench.race import BUDGETED, CHECKPOINT, OURS, STOCK, Result
+from safe_ops._tools.bench.variants import COMPILED, MORE
 from safe_ops._tools.cli import info
 
 ROOT = Path(__file__).resolve().parents[1]
-DATA, CHART = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "models.png"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
-LARGE = 8 << 20  # the bytes of a tensor whose op is bound by memory
-CHECKPOINT, BY_HAND = "checkpoint", "by hand"
-ROOMY, HALF, AS_CHECKPOINT = (f"{BUDGETED}, {size}" for size in ("twice", "half", "as checkpointing"))
-HEADLINES = ("ResNet-50", "MobileNetV2", "DenseNet-121", "ConvNeXt-T", "Faster R-CNN", "MONAI DynUNet")
-HEADLINES += ("Diffusion U-Net", "ViT-S", "Llama", "GPT-2")
+DATA, DRAFT = ROOT / "benchmarks" / "results.json", ROOT / "build" / "results.json"
+PAGES, CHART = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"), ROOT / "docs" / "models.png"
+SECTIONS = ("real", "families", "logits", "programs", "losses", "modelled", "guard", "ops", "peers")  # as they are run
+
+AS_CHECKPOINT, TIGHTER, BY_HAND = f"{BUDGETED}, same peak", f"{BUDGETED}, tighter", "by hand"
+GUARD, IDLE_HOOKS, MUTATION = "guard", "hooks that do nothing", "allow_mutation_on_saved_tensors"
+CONVERT = "`convert(model)`"
+Race = dict[str, Result]  # by contender
 
 
-def machine() -> dict[str, str]:
-    facts = info.facts()
-    return {name: facts[name] for name in ("processor", "threads", "torch", "python")}
+class Run:
+    """Writes a draft as each case ends. Only a run of every case replaces the published one, so none is mixed in."""
+
+    def __init__(self) -> None:
+        self.cases, self._stored, self._start = 0, 0, time.time()
+        self._sections: dict[str, list[str]] = {}
+
+    def store(self, section: str, results: Iterable[Any]) -> None:
+        self._sections.setdefault(section, []).extend(map(_line, results))
+        self._stored += 1
+        facts = info.facts()
+        run = {name: facts[name] for name in ("processor", "threads", "torch", "python")}
+        run["instructions"] = torch.backends.cpu.get_cpu_capability()
+        run["transformers"] = importlib.metadata.version("transformers")
+        run["minutes"] = f"{(time.time() - self._start) / 60:.0f}"
+        parts = [f'"{name}": [\n ' + ",\n ".join(lines) + "\n]" for name, lines in self._sections.items()]
+        DRAFT.parent.mkdir(exist_ok=True)
+        DRAFT.write_text("{\n" + ",\n".join([f'"run": {json.dumps(run)}', *parts]) + "\n}\n")
+
+    def finish(self) -> str:
+        if self._stored < self.cases or len(self._sections) < len(SECTIONS):
+            return f"Nothing was published, since not every case ran. The results of those that did are in {DRAFT}."
+        DRAFT.replace(DATA)
+        write_pages()
+        return f"Published in {DATA}, the pages and the chart."
 
 
-def _stored() -> dict[str, Any]:
-    return json.loads(DATA.read_text()) if DATA.exists() else {}
-
-
-def store(section: str, results: list[Any]) -> None:
-    """They replace those of the same case. A section is from one machine, so another's results there are dropped."""
-    data = _stored()
-    kept = data[section]["results"] if data.get(section, {}).get("machine") == machine() else []
-    races = {case: list(rows) for case, rows in itertools.groupby(kept, lambda row: row["case"])}
-    races[results[0].case] = [_row(result) for result in results]
-    data[section] = {"machine": machine(), "results": [row for rows in races.values() for row in rows]}
-    sections = (
-        f'{json.dumps(name)}: {{"machine": {json.dumps(section["machine"])}, "results": [\n '
-        + ",\n ".join(map(json.dumps, section["results"]))
-        + "\n]}"
-        for name, section in data.items()
-    )
-    DATA.write_text("{\n" + ",\n".join(sections) + "\n}\n")  # a line for each result
-
-
-def _row(result: Any) -> dict[str, object]:
+def _line(result: Any) -> str:
     fields = {name: value for name, value in dataclasses.asdict(result).items() if value is not None}
-    return {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in fields.items()}
+    return json.dumps({name: float(f"{x:.4g}") if isinstance(x, float) else x for name, x in fields.items()})
 
 
-def _results(section: dict[str, Any]) -> list[Result]:
-    return [Result(**row) for row in section["results"]]
+def _races(rows: list[dict[str, Any]]) -> list[Race]:
+    races = report.by_race([Result(**row) for row in rows])
+    return [{result.contender: result for result in race} for _, race in races]
+
+
+def _title(case: str) -> str:
+    """A model's case, with its input's shape but not the dtype and layout that all of them have."""
+    return re.sub(r" (\S+) float32 contiguous.*", r", \1", case)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -66,116 +79,123 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def _timed_table(section: dict[str, Any], header: list[str], rows: list[list[str]]) -> str:
-    source = "Measured with torch {torch} on {threads} threads of: {processor}.".format(**section["machine"])
-    spread = statistics.median(row["spread"] for row in section["results"])
-    return f"{_table(header, rows)}\n\n{source} A time's interquartile range is typically {spread:.0%} of its median."
-
-
-def _by_model(results: list[Result]) -> dict[tuple[str, str], dict[str, Result]]:
-    """By title and input shape, and then by contender."""
-    races = {tuple(race[0].case.rsplit(" ", 3)[:2]): race for _, race in report.by_race(results)}
-    return {key: {result.contender: result for result in race} for key, race in races.items()}
-
-
-def _memory(race: dict[str, Result], name: str) -> str:
-    return f"{race[name].peak_bytes / race[STOCK].peak_bytes:.2f}"
-
-
-def _cell(race: dict[str, Result], name: str, with_margin: bool = False) -> str:
-    if name not in race:
-        return ""
+def _cell(race: Race, name: str) -> str:
     result = race[name]
-    compiling = f" / {result.compile_seconds:.0f} s" if result.compile_seconds else ""
-    margin = f" ±{result.margin / result.speedup:.2f}" if with_margin and result.margin is not None else ""
-    return f"{_memory(race, name)} / {1 / result.speedup:.2f}{margin}{compiling}"
+    cell = f"{result.peak_bytes / race[STOCK].peak_bytes:.2f} / {1 / result.speedup:.2f}"
+    return cell + " (over)" * result.is_over_budget
 
 
-def _ops(section: dict[str, Any]) -> str:
-    results, rows = _results(section), []
-    kinds = [*map(" ".join, itertools.product(("float32", "bfloat16"), ("contiguous", "channels_last")))]
-    for op in dict.fromkeys(result.case.split()[0] for result in results):
-        own = [result for result in results if result.case.split()[0] == op]
-        means = [statistics.geometric_mean(r.speedup for r in own if r.case.endswith(kind)) for kind in ("", *kinds)]
-        rows.append([f"`{op}`", str(len(own)), *(f"{ratio:.2f}" for ratio in (*means, min(r.speedup for r in own)))])
-        large = [r for r in own if r.seconds * r.gb_per_second > PASSES[op] * LARGE / 1e9]
-        rows[-1].append(f"{statistics.median(PASSES[op] / 2 / r.copies for r in large):.2f}")
-    return _timed_table(section, ["Op", "Cases", "All", *kinds, "Slowest", "Of a copy's bandwidth"], rows)
+def _shares(races: list[Race], what: str, columns: dict[str, str], with_noise: bool = True) -> str:
+    """A row for each race. `columns` has each contender's heading."""
+    rows = []
+    for race in races:
+        stock, noise = race[STOCK], max(result.farthest for result in race.values())
+        rows.append([_title(stock.case), f"{stock.peak_bytes / 2**20:,.0f}", *(_cell(race, name) for name in columns)])
+        rows[-1] += [f"±{noise:.2f}"] * with_noise
+    return _table([what, "Stock, MiB", *columns.values(), *["Noise"] * with_noise], rows)
 
 
-def _headlines(section: dict[str, Any]) -> str:
-    races = {title: race for (title, _), race in _by_model(_results(section)).items() if title in HEADLINES}
-    header = ["Peak memory, against stock", "`convert(model)`", 'With `recompute="more"`']
-    return _table(header, [[title, _memory(race, OURS), _memory(race, MORE)] for title, race in races.items()])
+def _headlines(races: list[Race], run: dict[str, str]) -> str:
+    columns = {
+        OURS: CONVERT,
+        CHECKPOINT: "Checkpointing",
+        AS_CHECKPOINT: "`budget=` its peak",
+        TIGHTER: "A tighter one",
+    }
+    results = [result for race in races for result in race.values()]
+    note = (
+        "Each cell is peak memory / step time, as shares of stock PyTorch's. The peak is the whole footprint, with\n"
+        f"the weights, gradients, AdamW's state and the loss, in float32 on {run['threads']} CPU cores."
+    )
+    if any(result.is_over_budget for result in results):
+        note += '\n"Over" marks a budget that could not be met.'
+    return f"{_shares(races, 'Model and batch', columns, with_noise=False)}\n\n{note}"
 
 
-def _mean_times(races: dict[tuple[str, str], dict[str, Result]], names: tuple[str, ...]) -> list[str]:
-    times = ([1 / race[name].speedup for race in races.values() if name in race] for name in names)
-    return [f"{statistics.geometric_mean(each):.2f}" if each else "" for each in times]
-
-
-def _families(section: dict[str, Any]) -> str:
-    races, names = _by_model(_results(section)), (OURS, MORE)
+def _real(races: list[Race]) -> str:
+    """What the README's table leaves out."""
     rows = [
-        [title, shape, f"{race[STOCK].peak_bytes / 2**20:.0f}", *(_cell(race, name, True) for name in names)]
-        for (title, shape), race in races.items()
+        [
+            _title(race[STOCK].case).rpartition(",")[0],
+            f"{race[STOCK].seconds:.1f}",
+            f"±{max(result.farthest for result in race.values()):.2f}",
+            *(f"{size / 2**20:,.0f}" for size in (race[STOCK].resting_bytes, race[AS_CHECKPOINT].budget_bytes)),
+            f"{race[TIGHTER].budget_bytes / 2**20:,.0f}",
+        ]
+        for race in races
     ]
-    rows.append(["Geometric mean of the times", "", "", *_mean_times(races, names)])
-    return _timed_table(section, ["Model", "Input", "Stock, MiB", "Default", '`"more"`'], rows)
+    sizes = ["Held between steps, MiB", "Checkpointing's peak, MiB", "The tighter budget, MiB"]
+    return _table(["Model", "Stock's step, s", "Noise", *sizes], rows)
 
 
-def _modelled(section: dict[str, Any]) -> str:
+def _families(races: list[Race]) -> str:
+    columns = {OURS: CONVERT, MORE: '`"more"`', CHECKPOINT: "Checkpointing", AS_CHECKPOINT: "`budget=` its peak"}
+    means = [
+        f"{statistics.geometric_mean(race[name].peak_bytes / race[STOCK].peak_bytes for race in races):.2f} / "
+        f"{statistics.geometric_mean(1 / race[name].speedup for race in races):.2f}"
+        for name in columns
+    ]
+    return f"{_shares(races, 'Model and input', columns)}\n| Geometric mean | | {' | '.join(means)} | |"
+
+
+def _peers(races: list[Race]) -> str:
+    columns = {
+        "compile": "`compile`",
+        "compile, budget 0.5": "With its budget at 0.5",
+        COMPILED: "`compile(convert())`",
+    }
+    waits = [race[name].compile_seconds for race in races for name in columns]
+    note = f"Compiling took {min(waits):.0f} to {max(waits):.0f} seconds for each."
+    return f"{_shares(races, 'Model and input', columns)}\n\n{note}"
+
+
+def _guard(races: list[Race]) -> str:
+    columns = {GUARD: "`guard()`", OURS: CONVERT, IDLE_HOOKS: "Hooks that do nothing", MUTATION: f"`{MUTATION}`"}
+    rows = [[race[STOCK].case, *(f"{1 / race[name].speedup:.2f}" for name in columns)] for race in races]
+    return _table(["Model", *columns.values()], rows)
+
+
+def _ops(results: list[dict[str, Any]]) -> str:
+    kinds, rows = [*map(" ".join, itertools.product(("float32", "bfloat16"), ("contiguous", "channels_last")))], []
+    for op, group in itertools.groupby(results, lambda row: row["case"].split()[0]):
+        own = {row["case"]: row["speedup"] for row in group}
+        means = [statistics.geometric_mean(own[case] for case in own if case.endswith(kind)) for kind in kinds]
+        rows.append([f"`{op}`", str(len(own)), *(f"{ratio:.2f}" for ratio in (*means, min(own.values())))])
+    return _table(["Op", "Cases", *kinds, "Slowest case"], rows)
+
+
+def _modelled(results: list[dict[str, Any]]) -> str:
     columns = {"peak": "Peak", "launches": "Launches", "moved": "Bytes moved", "flops": "Flops"}
     columns |= {"modelled": "Modelled time", "host": "Host time"}
     rows = []
-    for case, group in itertools.groupby(section["results"], lambda row: row["case"]):
-        stock, *others = group
-        sizes = f"{stock['launches']} launches, {stock['moved'] / 1e9:.0f} GB, {stock['flops'] / 1e12:.1f} TFLOP"
-        for own in others:
-            label = [case, sizes] if own is others[0] else ['with `"more"`', ""]
-            rows.append([*label, *(f"{own[name] / stock[name]:.2f}" for name in columns)])
-    source = "Counted with torch {torch}. The host is: {processor}.".format(**section["machine"])
-    return f"{_table(['Model', 'Stock', *columns.values()], rows)}\n\n{source}"
-
-
-def _budgets(section: dict[str, Any]) -> str:
-    races, names = _by_model(_results(section)), (CHECKPOINT, AS_CHECKPOINT, HALF, ROOMY)
-    rows = [[title, *(_cell(race, name) for name in names)] for (title, _), race in races.items()]
-    rows.append(["Geometric mean of the times", *_mean_times(races, names)])
-    header = ["Model", "Checkpointing", "A budget of its peak", "Of half of stock's", "Of twice stock's"]
-    return _timed_table(section, header, rows)
-
-
-def _peers(section: dict[str, Any]) -> str:
-    races = _by_model(_results(section))
-    names = dict.fromkeys(name for race in races.values() for name in race)
-    contenders = [name for name in names if not name.startswith((STOCK, BUDGETED))]  # the chart has the budgets
-    rows = [[name, *(_cell(race, name) for race in races.values())] for name in contenders]
-    return _timed_table(section, ["", *(title for title, _ in races)], rows)
-
-
-def _cases(section: dict[str, Any], what: str, columns: dict[str, str]) -> str:
-    """A row for each case. `columns` has each contender's heading."""
-    races = [{result.contender: result for result in race} for _, race in report.by_race(_results(section))]
-    rows = [
-        [race[STOCK].case, f"{race[STOCK].peak_bytes / 2**20:.0f}", *(_cell(race, name) for name in columns)]
-        for race in races
-    ]
-    return _timed_table(section, [what, "Stock, MiB", *columns.values()], rows)
+    for case, (stock, *others) in itertools.groupby(results, lambda row: row["case"]):
+        rows.append([case, *(", ".join(f"{own[name] / stock[name]:.2f}" for own in others) for name in columns)])
+    return _table(["Model, on the stand-in", *columns.values()], rows)
 
 
 def tables() -> dict[str, str]:
-    data = _stored()
+    data = json.loads(DATA.read_text())
+    races = {name: _races(data[name]) for name in SECTIONS if name not in ("modelled", "ops")}
+    run = (
+        "Every figure is from one run of `./run bench --publish`. It took {minutes} minutes on {threads} threads of\n"
+        "{processor} ({instructions}), with torch {torch}, transformers {transformers} and Python {python}.\n"
+        "The real models, the families and `torch.compile` had {rounds} rounds, and the rest had at least {others}."
+    )
+    slow = ("real", "families", "peers")
+    rounds = min(row["rounds"] for name in slow for row in data[name])
+    others = min(row["rounds"] for name in SECTIONS if name not in (*slow, "modelled") for row in data[name])
     return {
-        "headlines": _headlines(data["families"]),
-        "families": _families(data["families"]),
+        "headlines": _headlines(races["real"], data["run"]),
+        "run": run.format(**data["run"], rounds=rounds, others=others),
+        "real": _real(races["real"]),
+        "families": _families(races["families"]),
+        "peers": _peers(races["peers"]),
+        "logits": _shares(races["logits"], "Model", {OURS: CONVERT, BUDGETED: "A fifth", BY_HAND: "Chunked by hand"}),
+        "programs": _shares(races["programs"], "Program", {BUDGETED: "A quarter", BY_HAND: "By hand"}),
+        "losses": _shares(races["losses"], "Logits", {OURS: "Our loss"}),
         "modelled": _modelled(data["modelled"]),
-        "budgets": _budgets(data["budgets"]),
-        "losses": _cases(data["losses"], "Logits", {OURS: "Ours"}),
-        "logits": _cases(data["logits"], "Model", {OURS: "Default", BUDGETED: "A fifth", BY_HAND: "Chunked by hand"}),
-        "programs": _cases(data["programs"], "Program", {BUDGETED: "A quarter", BY_HAND: "By hand"}),
-        "peers": _peers(data["peers"]),
-        **{name: _ops(section) for name, section in data.items() if name.startswith("ops")},
+        "guard": _guard(races["guard"]),
+        "ops": _ops(data["ops"]),
     }
 
 
@@ -192,7 +212,7 @@ def rendered(page: Path) -> str:
 def write_pages() -> None:
     for page in PAGES:
         page.write_text(rendered(page))
-    report.plot(_results(_stored()["peers"]), CHART)
+    report.chart([Result(**row) for row in json.loads(DATA.read_text())["real"]], _title).savefig(CHART, dpi=110)
 
 
 if __name__ == "__main__":

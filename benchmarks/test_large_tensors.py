@@ -1,7 +1,6 @@
 """The fused loss alone, language models whose peak is the loss, and other programs with one large tensor."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
@@ -26,27 +25,31 @@ LOSSES = [
 ]
 
 
-def measured(case, steps, rounds, weights=0):
+def measured(case, steps, budget=None, weights=0):
     """The first step gives each peak."""
     peaks = {name: weights + measure.peak_memory(step, CPU) for name, step in steps.items()}
-    results = race.timed(case, steps, CPU, rounds)
-    return {each.contender: dataclasses.replace(each, peak_bytes=peaks[each.contender]) for each in results}
+    results = {result.contender: result for result in race.timed(case, steps, CPU, rounds=7)}
+    for name, result in results.items():
+        result.peak_bytes, result.budget_bytes = peaks[name], budget if name == BUDGETED else None
+    return results
 
 
+@pytest.mark.published("losses")
 @pytest.mark.parametrize(("shape", "dtype"), LOSSES, ids=str)
-def test_loss(report, record, rounds, shape, dtype):
+def test_loss(report, record, shape, dtype):
     x = torch.randn(shape, dtype=dtype, requires_grad=True)
     target = torch.randint(shape[1], x[:, 0].shape)
     libraries = {OURS: safe_ops.functional, STOCK: torch.nn.functional}
     steps = {name: lambda F=F: torch.autograd.grad(F.cross_entropy(x, target), x) for name, F in libraries.items()}
     torch.testing.assert_close(steps[OURS](), steps[STOCK]())
-    results = measured(f"{'x'.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}", steps, rounds)
-    record("losses", [*results.values()])
+    results = measured(f"{'x'.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}", steps)
+    record(results.values())
     report("cross-entropy: times as fast as stock's", results[OURS].speedup, "at least 2")
 
 
+@pytest.mark.published("logits")
 @pytest.mark.parametrize("kind", KINDS)
-def test_language_model(report, require, record, rounds, kind):
+def test_language_model(report, require, record, kind):
     stock, tokens = with_gradients(language_model(kind)), texts()
     weights = measure.held_by(stock)
 
@@ -61,17 +64,18 @@ def test_language_model(report, require, record, rounds, kind):
     steps[OURS] = step_of(safe_ops.convert(with_gradients(copy.deepcopy(stock))))
     budget = (weights + measure.peak_memory(steps[STOCK], CPU)) // 5
     steps[BUDGETED] = step_of(safe_ops.convert(with_gradients(copy.deepcopy(stock)), budget=budget))
-    results = measured(kind, steps, rounds, weights)
-    record("logits", [*results.values()])
+    results = measured(kind, steps, budget, weights)
+    record(results.values())
     ours, whole = (results[name].peak_bytes for name in (OURS, STOCK))
     report("language models: peak, less the weights", (ours - weights) / (whole - weights), "at most 0.70")
     report("a fifth: time against a chunked loss", results[BY_HAND].speedup / results[BUDGETED].speedup, "at most 1.1")
     require({"a fifth: peak memory": (results[BUDGETED].peak_bytes / whole, 0.20)})
 
 
+@pytest.mark.published("programs")
 @pytest.mark.filterwarnings(f"ignore:{UNMET}")
 @cases("memory")
-def test_program(report, record, rounds, path):
+def test_program(report, record, path):
     (model, loss), (by_hand, its_loss) = load(path).build(), load(path).by_hand()
     with_gradients(model), with_gradients(by_hand)
     steps = {STOCK: lambda: loss().backward(), BY_HAND: lambda: its_loss().backward()}
@@ -81,6 +85,6 @@ def test_program(report, record, rounds, path):
         with safe_ops.patch(budget=budget):
             loss().backward()
 
-    results = measured(path.stem.replace("_", " ").capitalize(), steps | {BUDGETED: budgeted}, rounds)
-    record("programs", [*results.values()])
+    results = measured(path.stem.replace("_", " ").capitalize(), steps | {BUDGETED: budgeted}, budget)
+    record(results.values())
     report("programs at a quarter: peak", results[BUDGETED].peak_bytes / results[STOCK].peak_bytes, "at most 0.30")

@@ -19,7 +19,7 @@ CLASSIFIERS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121")
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_inference(time_against_stock, report, name, batch):
-    race = models.Race(name, (batch, *IMAGES[1:]), CPU, torch.float32, "contiguous", peers=[], training=False)
+    race = models.Race(name, workloads.load(name, (batch, *IMAGES[1:])), [OURS, STOCK], training=False)
     shares = time_against_stock(race.steps, rounds=101 if batch == 1 else 11)
     report(f"{name}: inference time at batch {batch}", shares[OURS], "at most 1")
 

@@ -15,23 +15,26 @@ FUSED = dict.fromkeys(["bn_relu", "bn_add_relu"], "3, none under 1.5")
 TARGETS = {**FUSED, **dict.fromkeys(["gn_silu", "in_leaky_relu"], "2.7, none under 1.2")}
 TARGETS |= {"bn": "1.5", "relu_": "1", "add_": "1"}
 DTYPES, LAYOUTS = [torch.float32, torch.bfloat16], ["contiguous", "channels_last"]
-CASES = [case for op in TARGETS for case in ops.cases([op], ops.shapes_of(op, "full"), DTYPES, LAYOUTS)]
+CASES = [
+    pytest.param(case, marks=[] if op in ("bn", "relu_", "add_") else pytest.mark.published("ops"))
+    for op in TARGETS
+    for case in ops.cases([op], ops.shapes_of(op, "full"), DTYPES, LAYOUTS)
+]
 
 
 @pytest.fixture(scope="module")
 def instruction_set():
     """Ours follows stock's, so that ATEN_CPU_CAPABILITY=avx2 holds both sides to that."""
     backends = extension.cpu_backends()
-    name = units.instruction_set()
-    extension.set_backend(CPU, backends[name])
-    yield name
+    extension.set_backend(CPU, backends[units.instruction_set()])
+    yield
     extension.set_backend(CPU, next(iter(backends.values())))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case).replace(" ", "-"))
 def test_op(instruction_set, report, record, case):
     ours, *_ = ops.run(case, CPU, [], rounds=5)
-    record(f"ops, {instruction_set}", [ours])
+    record([ours])
     report(f"{case.op}: times as fast as stock", ours.speedup, TARGETS[case.op])
     report(f"{case.op}, {case.dtype}, {case.layout}", ours.speedup, "none")
     if case.op in FUSED:

@@ -1,4 +1,4 @@
-"""Each of our settings, compiled or not, against each setting of each peer. Compiling takes most of the time."""
+"""Our settings, compiled or not, against torch.compile and the other peers. Compiling takes most of the time."""
 
 import pytest
 from families import race_of
@@ -16,13 +16,21 @@ CURVES = {
 }
 
 
+@pytest.mark.published("peers")
+def test_against_compile(report, require, record, rounds):
+    results = race_of("resnet50", [STOCK, "compile", "compile, budget 0.5", COMPILED]).run(rounds, "warm")
+    record(results)
+    stock, compiled, _, ours = results
+    report("resnet50, compiled: time", compiled.speedup / ours.speedup, "at most 1.10")
+    require({"resnet50, compiled: peak memory": (ours.peak_bytes / stock.peak_bytes, 0.62)})
+
+
 @pytest.mark.parametrize("name", CURVES)
-def test_against_every_peer(report, require, record, rounds, name):
+def test_against_every_peer(report, rounds, name):
     peers = [peer for peer in race.installed(race.PEERS) if peer != "out-of-place"]
     contest = race_of(name, entrants(peers, training=True))
     contest.add_budgets({f"{BUDGETED}, {share}": int(share * contest.peaks[STOCK]) for share in CURVES[name]})
     results = contest.run(rounds, "warm")
-    record("peers", results)
     ours = [result for result in results if result.library in (OURS, BUDGETED)]
     for peer in (result for result in results if result.library not in (OURS, BUDGETED, STOCK)):
         # Where none of ours is as small, the smallest stands in.
@@ -30,10 +38,6 @@ def test_against_every_peer(report, require, record, rounds, name):
         best = max((result for result in ours if result.peak_bytes <= room), key=lambda result: result.speedup)
         report(f"{name}: {best.contender} / {peer.contender}: time", peer.speedup / best.speedup, "at most 1")
         report(f"{name}: {best.contender} / {peer.contender}: memory", best.peak_bytes / peer.peak_bytes, "at most 1")
-    if name == "resnet50":
-        found = {result.contender: result for result in results}
-        report("resnet50, compiled: time", found["compile"].speedup / found[COMPILED].speedup, "at most 1.10")
-        require({"resnet50, compiled: peak memory": (found[COMPILED].peak_bytes / found[STOCK].peak_bytes, 0.62)})
 
 
 def test_compiled_resnet18(require):

@@ -1,5 +1,8 @@
 """The bench command's plumbing. Nothing here depends on how long anything takes."""
 
+import functools
+import importlib
+import itertools
 import json
 import random
 import statistics
@@ -7,9 +10,11 @@ from collections import Counter
 
 import pytest
 import torch
-from support import CPU
+from support import CPU, ROOT
+from support.budgets import UNMET, transformer
 
-from safe_ops._tools.bench import ops, race, variants
+from safe_ops._tools import measure
+from safe_ops._tools.bench import models, ops, race, report, variants, workloads
 from safe_ops._tools.cli import main
 
 
@@ -63,6 +68,73 @@ def test_a_factory_gives_its_own_inputs_and_loss(capsys, factory, case):
     results = json.loads(text.out)["results"]
     peaks = {result["contender"]: result["peak_bytes"] for result in results}
     assert status == 0 and case in results[0]["case"] and peaks["safe_ops, more"] < peaks["stock"]
+
+
+def job():
+    loss, optimizer = (lambda output: output.square().mean()), functools.partial(torch.optim.AdamW, lr=0)
+    return workloads.Workload(transformer(), (torch.randn(8, 128, 64),), {}, loss, optimizer)
+
+
+def test_with_an_optimizer_the_peak_is_the_whole_footprint():
+    def train():
+        model, (x,), _, loss, make_optimizer = job()
+        optimizer = make_optimizer(model.parameters())
+        for _ in range(2):
+            loss(model(x)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    peaks = models.Race("", job(), [race.STOCK]).peaks
+    assert peaks[race.STOCK] == pytest.approx(measure.peak_memory(train, CPU), rel=1e-3)
+
+
+@pytest.mark.filterwarnings(f"ignore:{UNMET}")
+def test_a_budget_bounds_the_whole_footprint_or_is_marked():
+    contest = models.Race("", job(), [race.STOCK])
+    half = contest.peaks[race.STOCK] // 2
+    contest.add_budgets({"half": half, "no room": contest.resting})
+    stock, met, unmet = contest.run(2, "default")
+    assert 0.9 * half < met.peak_bytes <= half
+    assert unmet.is_over_budget and not met.is_over_budget and not stock.is_over_budget
+
+
+def test_checkpointing_is_the_models_own_where_it_has_that():
+    pytest.importorskip("transformers")
+    from support.language_models import language_model
+
+    assert variants.VARIANTS[race.CHECKPOINT](language_model("Qwen2")).model.gradient_checkpointing
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_no_labels_of_a_chart_overlap(count):
+    """Even if every contender has the same figures."""
+    text = pytest.importorskip("matplotlib.text")
+    cases = [
+        f"package.module:a_factory_of_models_{index} 16x3x224x224 bfloat16 channels_last" for index in range(count)
+    ]
+    results = [race.Result(case, name, 1, 0, 1, peak_bytes=1 << 30) for case in cases for name in variants.VARIANTS]
+    figure = report.chart(results)
+    figure.draw_without_rendering()
+    for axes in figure.axes:  # a tick beyond the limits is never drawn
+        axes.set_xticks([tick for tick in axes.get_xticks() if tick <= axes.get_xlim()[1]])
+    boxes = [each.get_window_extent() for each in figure.findobj(text.Text) if each.get_text() and each.get_visible()]
+    assert len(boxes) > 2 * len(results) and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_only_a_whole_run_is_published(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    publish = importlib.import_module("publish")
+    for name in ("DATA", "DRAFT"):
+        monkeypatch.setattr(publish, name, tmp_path / name)
+    monkeypatch.setattr(publish, "write_pages", lambda: None)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1")
+    run = publish.Run()
+    run.cases = len(publish.SECTIONS) + 1
+    for section in (*publish.SECTIONS, "ops"):
+        assert run.finish().startswith("Nothing") and not publish.DATA.exists()
+        run.store(section, [race.Result("", race.STOCK, 1, 0, 1)])
+    run.finish()
+    assert list(json.loads(publish.DATA.read_text())) == ["run", *publish.SECTIONS]
 
 
 @pytest.mark.parametrize("count", [6, 11, 40])

@@ -13,90 +13,118 @@ from ..._convert import convert
 from .. import measure
 from . import race, workloads
 from .race import Result
-from .variants import VARIANTS, entrants
+from .variants import VARIANTS
+
+_CPU = torch.device("cpu")
 
 
 class Race:
     """The contenders for one model, checked and warmed up. The 16-bit dtypes run under autocast.
 
-    `given` is a model and its input, in place of those that the name and the shape would make. `only` names the
-    contenders, in place of all that the peers would bring.
+    With no optimizer, a step is forward and backward, and its peak leaves out the weights and their gradients. With
+    one, the step includes it, and the peak is the whole footprint. The contenders then share one set of weights and
+    one optimizer, or they would not all fit. Its learning rate must be 0, so that they compute the same loss.
     """
 
     def __init__(
         self,
         name: str,
-        shape: Sequence[int] | None,
-        device: torch.device,
-        dtype: torch.dtype,
-        layout: str,
-        peers: Sequence[str],
+        work: workloads.Workload,
+        contenders: Sequence[str],
+        device: torch.device = _CPU,
+        dtype: torch.dtype = torch.float32,
+        layout: str = "contiguous",
         training: bool = True,
-        given: tuple[nn.Module, Tensor] | None = None,
-        only: Sequence[str] = (),
     ) -> None:
         self.device, self._dtype, self._training = device, dtype, training
-        torch.manual_seed(0)
         real = torch.promote_types(dtype, torch.float32)
-        work = workloads.Workload(given[0], (given[1],), {}) if given else workloads.load(name, shape)
         self._work = work = work.placed(device, real, layout)
-        model = work.model.train(training)
+        self.trained = [weight for weight in work.model.train(training).parameters() if weight.requires_grad]
+        self._optimizer = work.optimizer(self.trained) if work.optimizer else None
         self.case = f"{name} {'x'.join(map(str, work.shape))} {str(dtype).removeprefix('torch.')} {layout}"
         self.case += "" if training else " inference"
-        names = list(only) or entrants(peers, training)
-        if not race.suits_inplace_abn(dtype, layout):
-            names = [name for name in names if name != "inplace-abn"]
         try:
-            stock = self._outputs(self._cast(copy.deepcopy(model)))
+            torch.manual_seed(0)
+            stock = reference = _results(self._forward(self._copy()))
         except Exception as error:
             raise ValueError(f"stock PyTorch fails on {self.case}: {workloads.advice(error)}") from error
-        reference = stock if dtype == real else self._outputs(functools.partial(work.run, copy.deepcopy(model)))
-        referee = self._referee = race.Referee(self.case, stock, reference)
-        self.steps, self._first_seconds = {}, {}
-        for name in names:
-            with referee.trying(name):
-                start = time.perf_counter()
-                variant = self._cast(VARIANTS[name](copy.deepcopy(model)))
-                referee.check(name, self._outputs(variant))
-                step = measure.training_step(variant)
-                step()  # allocates the gradients
-                self.steps[name], self._first_seconds[name] = step, time.perf_counter() - start
-        self.peaks = {name: measure.peak_memory(step, device) for name, step in self.steps.items()}
+        if dtype != real:
+            torch.manual_seed(0)
+            reference = _results(work.run(self._copy()))
+        self._referee = race.Referee(self.case, stock, reference)
+        self.steps: dict[str, measure.Step] = {}
+        self._first_seconds: dict[str, float] = {}
+        self._budgets: dict[str, int] = {}
+        for name in contenders:
+            if name != "inplace-abn" or race.suits_inplace_abn(dtype, layout):
+                with self._referee.trying(name):
+                    start = time.perf_counter()
+                    self._enter(name, VARIANTS[name](self._copy()))
+                    self._first_seconds[name] = time.perf_counter() - start
+        self.resting = 0
+        if self._optimizer:
+            others = measure.tensors_in([self._optimizer.state, work.args, work.kwargs, [*work.model.buffers()]])
+            self.resting = sum(tensor.nbytes for tensor in {*work.model.parameters(), *others})
+        self.peaks = {name: self._peak(step) for name, step in self.steps.items()}
 
-    def add_budgets(self, rooms: Mapping[str, int]) -> None:
-        """Each contender's step may take that many bytes. Its peak is the higher of its first step's and its second's.
+    def add_budgets(self, peaks: Mapping[str, int]) -> None:
+        """Adds contenders that may reach those peaks. Each one's is the higher of its first step's and its second's.
 
         Call it once. A budget on the CPU counts whatever is allocated after it, so all the copies are made first.
         """
-        models = {name: copy.deepcopy(self._work.model) for name in rooms}
-        for weight in (weight for model in models.values() for weight in model.parameters() if weight.requires_grad):
-            weight.grad = torch.zeros_like(weight)
+        models = {name: self._copy() for name in peaks}
+        for weight in (weight for model in models.values() for weight in model.parameters()):
+            if weight.requires_grad and not self._optimizer:
+                weight.grad = torch.zeros_like(weight)
         for name, model in models.items():
-            variant = self._cast(convert(model, budget=measure.held_by(model) + rooms[name]))
-            step = self.steps[name] = measure.training_step(variant)
-            self.peaks[name] = max(measure.peak_memory(step, self.device) for _ in range(2))
-            self._referee.check(name, self._outputs(variant))
+            convert(model, budget=measure.held_by(model) + peaks[name] - self.resting)
+            first = self._peak(functools.partial(self._enter, name, model))
+            self.peaks[name], self._budgets[name] = max(first, self._peak(self.steps[name])), peaks[name]
 
-    def _cast(self, model: Callable[..., Any]) -> Callable[[], Any]:
-        def call() -> Any:
-            autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype.itemsize < 4)
-            with autocast, torch.set_grad_enabled(self._training):
-                return self._work.run(model)
+    def _copy(self) -> nn.Module:
+        shared = self._work.model.parameters() if self._optimizer else ()
+        return copy.deepcopy(self._work.model, {id(weight): weight for weight in shared})
 
-        return call
+    def _peak(self, step: measure.Step) -> int:
+        return self.resting + measure.peak_memory(step, self.device)
 
-    @staticmethod
-    def _outputs(forward: Callable[[], Any]) -> list[Tensor]:
-        torch.manual_seed(0)
-        return [output.detach() for output in measure.tensors_in(forward()) if output.is_floating_point()]
+    def _forward(self, model: Callable[..., Any]) -> Any:
+        autocast = torch.autocast(self.device.type, self._dtype, enabled=self._dtype.itemsize < 4)
+        with autocast, torch.set_grad_enabled(self._training):
+            return self._work.run(model)
+
+    def _step(self, forward: Callable[[], Any]) -> None:
+        if self._optimizer:
+            forward().backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        else:
+            measure.training_step(forward)()
+
+    def _enter(self, name: str, model: Callable[..., Any]) -> None:
+        """Takes a contender's first step, and admits it if the results of its forward pass are right."""
+
+        def checked() -> Any:
+            torch.manual_seed(0)
+            output = self._forward(model)
+            self._referee.check(name, _results(output))
+            return output
+
+        self._step(checked)
+        self.steps[name] = functools.partial(self._step, functools.partial(self._forward, model))
 
     def run(self, rounds: int, allocator: str, most_rounds: int = 0) -> list[Result]:
         if allocator == "warm" and self.device.type == "cpu":
             # The heap grows for many steps as it fragments, and each new page would be a fault in someone's time.
-            torch.zeros(2 * max(self.peaks.values()), dtype=torch.uint8)
+            torch.zeros(2 * (max(self.peaks.values()) - self.resting), dtype=torch.uint8)
         results = race.timed(self.case, self.steps, self.device, rounds, most_rounds)
         for result in results:
             result.peak_bytes, result.allocator = self.peaks[result.contender], allocator
+            result.resting_bytes, result.budget_bytes = self.resting or None, self._budgets.get(result.contender)
             if "compile" in result.contender:
                 result.compile_seconds = self._first_seconds[result.contender] - result.seconds
         return results
+
+
+def _results(output: Any) -> list[Tensor]:
+    return [tensor.detach() for tensor in measure.tensors_in(output) if tensor.is_floating_point()]

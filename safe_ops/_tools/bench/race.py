@@ -1,4 +1,4 @@
-"""What op and model benchmarks share: their results, the check before timing, and the allocator's state."""
+"""The harness of every benchmark: the check before timing, the rounds, their results and the allocator's state."""
 
 import contextlib
 import ctypes
@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .. import measure
 
-OURS, BUDGETED, STOCK = "safe_ops", "safe_ops with a budget", "stock"
-PEERS = ("out-of-place", "compile", "budget", "checkpoint", "inplace-abn")
+OURS, BUDGETED, STOCK, CHECKPOINT = "safe_ops", "safe_ops with a budget", "stock", "checkpoint"
+PEERS = ("out-of-place", "compile", "budget", CHECKPOINT, "inplace-abn")
 MARGIN = 0.015  # either way, so that a ratio is good to 3%
 
 
@@ -36,11 +36,19 @@ class Result:
     allocator: str = "warm"
     compile_seconds: float | None = None  # the first step of a compiled model, less an ordinary one
     margin: float | None = None  # of the speedup: see `margin_of`
+    rounds: int = 0
+    farthest: float = 0  # how far the time's ratio to stock's was from its median, in the round where that was most
+    resting_bytes: int | None = None  # the part of the peak that is held between steps, where the peak includes that
+    budget_bytes: int | None = None  # what the peak was meant to stay within
 
     @property
     def library(self) -> str:
         """The contender, less its settings."""
         return library_of(self.contender)
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.budget_bytes is not None and (self.peak_bytes or 0) > self.budget_bytes
 
 
 def library_of(contender: str) -> str:
@@ -68,9 +76,17 @@ def margin_of(ratios: Sequence[float]) -> float | None:
 
 
 def timed(
-    case: str, steps: Mapping[str, measure.Step], device: torch.device, rounds: int, most_rounds: int = 0
+    case: str,
+    steps: Mapping[str, measure.Step],
+    device: torch.device,
+    rounds: int,
+    most_rounds: int = 0,
+    min_seconds: float = 0.02,
 ) -> list[Result]:
-    """A contender goes on beside stock until its ratio is within MARGIN, or it has had `most_rounds`."""
+    """A contender goes on beside stock until its ratio is within MARGIN, or it has had `most_rounds`.
+
+    Within a round, a step is repeated for about `min_seconds`.
+    """
 
     def speedups(times: measure.Times, name: str) -> list[float]:
         return [stock / mine for stock, mine in zip(times[STOCK], times[name], strict=False)]
@@ -83,13 +99,15 @@ def timed(
         names = [name for name in times if name == STOCK or not is_decided(times, name)]
         return names if len(names) > 1 else []
 
-    times = measure.race(steps, device, rounds, undecided)
+    times = measure.race(steps, device, rounds, undecided, min_seconds)
     results = []
     for name, own in times.items():
         low, median, high = statistics.quantiles(own, n=4, method="inclusive")
         ratios = speedups(times, name)
-        results.append(Result(case, name, median, (high - low) / median, statistics.median(ratios)))
-        results[-1].margin = None if name == STOCK else margin_of(ratios)
+        result = Result(case, name, median, (high - low) / median, statistics.median(ratios), rounds=len(own))
+        result.margin = None if name == STOCK else margin_of(ratios)
+        result.farthest = max(abs(1 / ratio - 1 / result.speedup) for ratio in ratios)
+        results.append(result)
     return results
 
 

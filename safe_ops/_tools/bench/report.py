@@ -2,12 +2,12 @@
 
 import itertools
 import statistics
+import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .race import BUDGETED, STOCK, Result
+from .race import BUDGETED, OURS, STOCK, Result
 
 
 def by_race(results: Sequence[Result]) -> list[tuple[str, list[Result]]]:
@@ -51,45 +51,43 @@ def table(results: Sequence[Result]) -> Iterator[str]:
         yield f"  {op:12} {contender:13} {mean:5.2f}x  {worst.speedup:5.2f}x  {worst.case.partition(' ')[2]}"
 
 
-def _draw_race(axes: Any, race: Sequence[Result], labels: list[str]) -> None:
-    """A colour for each library, a mark for each of its settings, and a line through our budgets."""
-    axes.axhline(1, color="0.85", zorder=0)
-    axes.axvline(1, color="0.85", zorder=0)
-    for order, library in enumerate(labels):
-        own = {r.contender: (1 / r.speedup, memory_share(r, race)) for r in race if r.library == library}
-        style = {"color": f"C{order}", "marker": "os^DvP"[order % 6]}
-        if library == BUDGETED and own:
-            axes.plot(*zip(*sorted(own.values(), key=lambda point: point[1]), strict=True), color=style["color"])
-        for name, point in own.items():
-            axes.plot(*point, linestyle="", markersize=6, fillstyle="none" if "compile" in name else "full", **style)
-        if axes is axes.figure.axes[0]:
-            axes.plot([], [], label=library, fillstyle="none" if library == "compile" else "full", **style)
-    axes.set(xlabel="step time / stock's", ylabel="peak memory / stock's")
-    axes.margins(0.12)
-    axes.set_ylim(bottom=0)
+def _draw_race(axes: Any, race: Sequence[Result]) -> None:
+    """Each contender has a row to itself, so that no label can run into another."""
+    colours = {STOCK: "0.6", OURS: "C0", BUDGETED: "C2"}
+    rows, peaks = range(len(race)), [(result.peak_bytes or 0) / 2**20 for result in race]
+    bars = axes.barh(rows, peaks, color=[colours.get(result.library, "C1") for result in race])
+    axes.barh(rows, [(result.resting_bytes or 0) / 2**20 for result in race], color="black", alpha=0.3)
+    labels = [f"{memory_share(r, race):.2f} / {1 / r.speedup:.2f}{' (over)' * r.is_over_budget}" for r in race]
+    axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set_yticks(rows, [result.contender.replace(BUDGETED, "budget") for result in race])
+    axes.set(xlim=(0, 1.45 * max(peaks) or 1), xlabel="peak memory, MiB")
+    axes.locator_params("x", nbins=4)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
-    """For each model, peak memory against step time. For ops, each contender's speed against stock."""
+def chart(results: Sequence[Result], title_of: Callable[[str], str] = str) -> Any:
+    """For each model, each contender's peak memory and step time. For ops, each contender's speed against stock."""
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     races = [(title, race) for title, race in by_race(results) if race[0].peak_bytes is not None]
-    columns = min(len(races), 2) or 1
-    rows = -(-len(races) // columns) or 1
-    figure = Figure(figsize=(5.4 * columns, 3.9 * rows + 0.5), layout="constrained")
+    if not races:
+        figure, speedups = Figure(figsize=(5.4, 4.4), layout="constrained"), _speedups(results)
+        ratios, labels = [[r.speedup for r in found] for found in speedups.values()], [*map(": ".join, speedups)]
+        axes = figure.add_subplot(xlabel="times as fast as stock")
+        axes.boxplot(ratios, orientation="horizontal", tick_labels=labels)
+        axes.axvline(1, color="0.85", zorder=0)
+        return figure
+    columns, rows = min(len(races), 2), -(-len(races) // 2)
+    height = 1 + 0.25 * max(len(race) for _, race in races)
+    figure = Figure(figsize=(5.8 * columns, height * rows + 0.5), layout=ConstrainedLayoutEngine(hspace=0.08))
     for index, (title, race) in enumerate(races):
         axes = figure.add_subplot(rows, columns, index + 1)
-        _draw_race(axes, race, list(dict.fromkeys(result.library for result in results)))
-        axes.set_title(title, fontsize=9)
-    if races:
-        note = "Lower left is better. Each mark is one setting, and hollow ones are compiled."
-        figure.legend(loc="outside lower center", ncols=3 * columns, frameon=False, title=note, title_fontsize=8)
-    else:
-        axes, speedups = figure.add_subplot(), _speedups(results)
-        labels = [f"{op}: {contender}" for op, contender in speedups]
-        axes.boxplot(
-            [[r.speedup for r in found] for found in speedups.values()], orientation="horizontal", tick_labels=labels
-        )
-        axes.axvline(1, color="0.85", zorder=0)
-        axes.set_xlabel("times as fast as stock")
-    figure.savefig(path, dpi=110)
+        axes.set_title(textwrap.fill(title_of(title), 40), fontsize=10, loc="left")
+        _draw_race(axes, race)
+    note = "Beside each bar: peak memory / step time, as shares of stock's."
+    if any(result.resting_bytes for result in results):
+        note += "\nThe dark part is held between steps: the weights, the optimizer's state and the batch."
+    figure.supxlabel(note, fontsize=9)
+    return figure

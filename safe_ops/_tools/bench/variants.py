@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._convert import convert
 from ..._torch import compiler
-from .race import OURS, STOCK
+from .race import CHECKPOINT, OURS, STOCK
 
 NO_RECOMPUTE, MORE = "safe_ops, no recompute", "safe_ops, more"
 COMPILED, MORE_COMPILED = "safe_ops, compiled", "safe_ops, more, compiled"
@@ -42,14 +42,21 @@ def _run_checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return checkpoint(functools.partial(forward, **kwargs), *copies, use_reentrant=False)
 
 
-def _checkpointed(model: nn.Module, whole: int = 0) -> nn.Module:
-    """Checkpoints each block, as a model's author would."""
-    whole = whole or len(list(model.modules()))
-    for child in model.children():
+def _checkpoint_blocks(stage: nn.Module, whole: int) -> None:
+    for child in stage.children():
         if _is_stage(child, whole):
-            _checkpointed(child, whole)
+            _checkpoint_blocks(child, whole)
         elif list(child.children()):
             child.__dict__["forward"] = functools.partial(_run_checkpointed, child.forward)
+
+
+def _checkpointed(model: Any) -> nn.Module:
+    """Uses the switch that a model of `transformers` has. Otherwise it checkpoints each block, as an author would."""
+    if getattr(model, "supports_gradient_checkpointing", False):
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+    else:
+        _checkpoint_blocks(model, len(list(model.modules())))
     return model
 
 
@@ -106,6 +113,6 @@ VARIANTS: dict[str, Callable[[nn.Module], Any]] = {
     "out-of-place": _out_of_place,
     "compile": _compiled,
     **{name: functools.partial(_compiled, budget=budget) for name, budget in BUDGETS.items()},
-    "checkpoint": _checkpointed,
+    CHECKPOINT: _checkpointed,
     "inplace-abn": _inplace_abn,
 }

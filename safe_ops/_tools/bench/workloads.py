@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     loss: Callable[[Any], Tensor] | None = None
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None  # which needs a loss
 
     @property
     def shape(self) -> Sequence[int]:
@@ -41,7 +42,7 @@ class Workload(NamedTuple):
         if formats:
             model.to(memory_format=formats.get(len(self.shape), torch.channels_last))
         args, kwargs = profiling.pytree.tree_map_only(Tensor, place, (self.args, self.kwargs))
-        return Workload(model, args, kwargs, self.loss)
+        return self._replace(model=model, args=args, kwargs=kwargs)
 
     def run(self, model: Callable[..., Any]) -> Any:
         """`model` is what some contender has made of this one."""
@@ -78,6 +79,7 @@ def _made_by(name: str) -> Any:
 
 def load(name: str, shape: Sequence[int] | None) -> Workload:
     """By a torchvision or timm name, with random weights, or as `package.module:factory`."""
+    torch.manual_seed(0)
     made = _made_by(name)
     if isinstance(made, nn.Module):
         return Workload(made, (torch.randn(*shape or _IMAGES),), {})

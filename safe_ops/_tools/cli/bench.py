@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from ..bench import models, ops, race, report
+from ..bench import models, ops, race, report, variants, workloads
 from ..charts import check_plot
 from . import info
 
@@ -81,15 +82,14 @@ def _race_ops(arguments: argparse.Namespace, device: torch.device) -> list[race.
 
 def _race_models(arguments: argparse.Namespace, device: torch.device) -> list[race.Result]:
     sys.path.insert(0, os.getcwd())  # for package.module:factory
-    peers = race.installed(arguments.peers)
-    setups = [
-        (name, shape, device, getattr(torch, dtype), layout, peers, not arguments.inference)
-        for name in arguments.model
-        for shape in arguments.shape or [None]
-        for dtype in arguments.dtype
-        for layout in arguments.layout or _LAYOUTS[:1]
+    training = not arguments.inference
+    contenders = variants.entrants(race.installed(arguments.peers), training)
+    shapes, layouts = arguments.shape or [None], arguments.layout or _LAYOUTS[:1]
+    setups = list(itertools.product(arguments.model, shapes, arguments.dtype, layouts))
+    races = [
+        models.Race(name, workloads.load(name, shape), contenders, device, getattr(torch, dtype), layout, training)
+        for name, shape, dtype, layout in tqdm(setups, "checking", unit="model", leave=False, disable=None)
     ]
-    races = [models.Race(*setup) for setup in tqdm(setups, "checking", unit="model", leave=False, disable=None)]
 
     def timed(allocator: str) -> list[race.Result]:
         progress = tqdm(races, f"{allocator} allocator", unit="model", leave=False, disable=None)
@@ -111,5 +111,5 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         print("\n".join(report.table(results)))
     if arguments.plot:
-        report.plot(results, arguments.plot)
+        report.chart(results).savefig(arguments.plot, dpi=110)
     return 0
