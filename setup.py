@@ -70,9 +70,11 @@ def compiled_parts() -> dict[str, Any]:
             for earlier in Path(self.build_lib, "safe_ops").glob("_C.*"):  # or a wheel would take them along
                 if earlier.name != self.file_name():
                     earlier.unlink()
-            super().run()
             folder = Path(self.get_ext_fullpath(extension.NAME)).parent
             current = {folder / extension.file_name(), folder / extension.file_name_for_this_machine()}
+            # Either serves this machine. Without this, a second run would compile the same sources again, by folder.
+            if not (self.this_machine and any(path.exists() for path in current)):
+                super().run()
             for outdated in set(folder.glob(extension.file_name("*"))) - current:
                 outdated.unlink()
             if self.inplace:
