@@ -1,6 +1,6 @@
 // The table of activations. The kernels, the ops, their schemas, the routing and all names follow from it.
 //
-// A row needs its formulas in formulas.h and its derivative in autograd/derivatives.cpp, or the build fails.
+// A row needs its formulas in formulas.h and its derivative in autograd/gate.cpp, or the build fails.
 #pragma once
 
 #include "portable.h"

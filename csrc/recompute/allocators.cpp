@@ -10,6 +10,7 @@
 #include "../saved/barrier.h"
 #include "../saved/host.h"
 #include "../saved/thread_state.h"
+#include "pages.h"
 #include "room.h"
 
 namespace safe_ops::recompute::allocators {
@@ -28,8 +29,12 @@ class Counting final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (Room* room = rooms[0]) room->before_allocating(bytes);
+    if (Room* room = rooms[0]) {
+      room->before_allocating(bytes);
+      if (room->fears_holes(bytes)) pages::map_large_blocks();
+    }
     c10::DataPtr memory = inner_.allocate(bytes);
+    pages::after_allocating(memory.get(), bytes);
     if (!memory || !inner_.is_simple_data_ptr(memory) || !memory.compare_exchange_deleter(free_, &free)) return memory;
     const std::lock_guard lock(mutex);
     blocks[memory.get()] = {int64_t(bytes), next++};

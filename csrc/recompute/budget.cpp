@@ -53,4 +53,10 @@ int64_t Budget::limit(c10::Device device, int64_t used) {
   return *on_cpu_;
 }
 
+bool Budget::begins_training() {
+  if (bytes_ || std::exchange(has_trained_, true)) return false;
+  on_cpu_.reset();
+  return true;
+}
+
 }  // namespace safe_ops::recompute

@@ -30,6 +30,10 @@ class Budget {
   int64_t limit(c10::Device device, int64_t used);
   bool is_automatic() const { return !bytes_; }
 
+  // Call when a tensor is saved. It is true the first time for "auto", whose limit must then be read again: a script
+  // runs operators long before it trains, and loads its data in between.
+  bool begins_training();
+
   const uint64_t since;  // the number of the first CPU allocation that it counts
   bool has_warned = false;
   bool was_pressed = false;  // the last step had to drop something
@@ -47,6 +51,7 @@ class Budget {
  private:
   static inline std::atomic<bool> has_been_imposed_{false};
   std::optional<int64_t> bytes_, on_cpu_;
+  bool has_trained_ = false;
   std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> older_;
 };
 

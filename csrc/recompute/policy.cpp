@@ -131,6 +131,10 @@ int64_t slack(int64_t limit) {
   return limit / 512;
 }
 
+int64_t heap_allowance(int64_t room) {
+  return std::max<int64_t>(room / 16, 32 << 20);
+}
+
 bool expands(int64_t elements, int64_t source_elements) {
   return elements > kExpansion * source_elements;
 }

@@ -94,6 +94,9 @@ bool allows_eviction(const Neighbourhood& around, int64_t room);
 // What is left free for allocations that cannot be made room for, as those of a parallel loop's workers.
 int64_t slack(int64_t limit);
 
+// How much of a step's room on the CPU may come from malloc's heap, where it is quicker but may be lost in holes.
+int64_t heap_allowance(int64_t room);
+
 // Whether a result is so much larger than its source that it could be deferred.
 bool expands(int64_t elements, int64_t source_elements);
 

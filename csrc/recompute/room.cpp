@@ -39,6 +39,7 @@ void Room::begin() {
   const bool is_capturing = device_.is_cuda() && compat::is_capturing(*saved::current_stream(device_));
   if (!is_capturing || limit_ == 0 || !budget_->is_automatic()) limit_ = budget_->limit(device_, at_start_);
   Budget::totals.limit = limit_;
+  heap_allowance_ = at_start_ - older_ + policy::heap_allowance(limit_ - at_start_);
   if (fitted_ < limit_) fitted_ += policy::regrowth(fitted_);
   overshoot_ = {};
   is_near_ = budget_->was_pressed;
@@ -130,6 +131,10 @@ bool Room::before_allocating(int64_t bytes, bool is_optional) {
   }
 }
 
+bool Room::fears_holes(int64_t bytes) const {
+  return is_open_ && allocators::bytes_allocated(device_) + bytes > heap_allowance_;
+}
+
 // The free memory may be in pieces, so each further failure drops twice as much.
 bool Room::after_failure(int64_t bytes, int earlier_failures) {
   if (!is_open_ || !may_evict_here()) return false;
@@ -213,6 +218,7 @@ void Room::choose_sources(const Cell& cell) {
 }
 
 int64_t Room::note_saved(Cell& cell, bool in_scope) {
+  if (in_scope && Budget::in_force()->begins_training()) has_begun_ = false;
   if (in_scope) begin();
   has_saved_ = true;
   cell.standing.needed_at = candidates_.advance();

@@ -17,6 +17,7 @@ class Room {
   void note_full();                                                 // an allocation has succeeded only after that
 
   bool is_open() const { return is_open_; }
+  bool fears_holes(int64_t bytes) const;  // on the CPU, before an allocation. See pages.h
 
   // Call the rest with the ledgers' lock held.
   std::function<void()> before_backward();  // returns what must run when the pass ends, or nothing
@@ -60,6 +61,8 @@ class Room {
 
   // Frees are not heard of, so this only grows. The allocator is asked once it has passed the threshold.
   std::atomic<int64_t> estimate_{0}, threshold_{0};
+
+  std::atomic<int64_t> heap_allowance_{0};  // in the bytes that the CPU's allocator has counted
 
   // This step's highest peak above the limit. Staying below that afterwards would gain nothing.
   saved::Overshoot overshoot_;

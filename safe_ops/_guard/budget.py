@@ -76,8 +76,12 @@ def _numbers_in(path: Path) -> dict[str, int]:
 
 
 def _free_on_cpu(root: Path = Path("/")) -> int:
-    """The least that the machine, and each control group that this process is in, has left."""
+    """The least that is left of the machine's memory, of `ulimit -v`, and in each control group of this process."""
+    import resource  # Windows has none, and the package must still load there
+
     free = [_numbers_in(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free.append(addresses - int((root / "proc/self/statm").read_text().split()[0]) * resource.getpagesize())
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUPS:

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import CPU, assert_same, growth, held_bytes, native, rebuilding, state_and_gradients
+from support import CPU, assert_same, growth, held_bytes, native, python_in, rebuilding, state_and_gradients
 from support.budgets import UNMET, spent, transformer, with_gradients
 from support.families import FAMILIES, model_and_input
 from torch import nn
@@ -254,3 +254,25 @@ def test_with_no_graph_nothing_is_held():
     stock = measure.peak_memory(partial(model, x), CPU)
     with safe_ops.patch(budget=2 * stock):
         assert measure.peak_memory(partial(model, x), CPU) <= 1.03 * stock
+
+
+RESIDENT = r"""
+import re, torch, safe_ops
+from torch import nn
+status = lambda field: int(re.search(field + r":\s+(\d+)", open("/proc/self/status").read())[1]) // 1024
+model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(24)))
+safe_ops.convert(model, budget="256MiB")
+model(torch.randn(1024, 64)).sum().backward()
+before = status("VmRSS")
+for _ in range(3):
+    model(torch.randn(49152, 64)).square().mean().backward()
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.slow
+def test_the_process_is_as_small_as_its_budget(tmp_path):
+    """Holes in malloc's heap would let it grow by several times as much."""
+    result = python_in(tmp_path, "-c", RESIDENT)
+    assert result.returncode == 0, result.stderr
+    assert 200 < int(result.stdout) < 1.25 * 256

@@ -92,6 +92,15 @@ def test_auto_on_the_cpu_is_what_is_available(monkeypatch):
         assert 12 * MIB < measure.peak_memory(measure.training_step(model, X), CPU) < 16 * MIB
 
 
+def test_auto_is_read_when_training_begins(monkeypatch):
+    with safe_ops.patch(budget="auto"):
+        torch.ones(999, 999).exp()
+        model = with_gradients(transformer())
+        monkeypatch.setattr(budget, "_free_on_cpu", lambda: 16 * MIB)  # a dataset has been loaded meanwhile
+        with rebuilding():
+            assert measure.peak_memory(measure.training_step(model, X), CPU) < 16 * MIB
+
+
 @pytest.mark.parametrize(
     ("group", "files", "free"),
     [
