@@ -25,7 +25,23 @@ def peak_memory(step: Step, device: torch.device) -> int:
         before = backend.memory_allocated(device)
         step()
         return backend.max_memory_allocated(device) - before
-    return max(itertools.accumulate(allocations(step), initial=0))
+    return max(held_through(_record(step), torch.device("cpu")))
+
+
+def _record(step: Step) -> list[profiling.Event]:
+    with profiling.allocator_profile() as profile:
+        _result = step()
+    return profiling.events(profile)
+
+
+def held_through(record: list[profiling.Event], device: torch.device) -> list[int]:
+    """The bytes that the device holds beyond those at the start: before each event, and after the last."""
+    start = next((e.total - e.size for e in record if e.device == device and e.total is not None), 0)
+    held = [0]
+    for event in record:
+        size, total = (event.size, event.total) if event.device == device else (0, None)
+        held.append(held[-1] + size if total is None else total - start)
+    return held
 
 
 def held_by(model: torch.nn.Module) -> int:
@@ -39,9 +55,7 @@ def held_by(model: torch.nn.Module) -> int:
 
 def allocations(step: Step) -> list[int]:
     """The signed size of each CPU allocation and release during `step`, whose result is still alive at the end."""
-    with profiling.allocator_profile() as profile:
-        _result = step()
-    return profiling.sizes(profile)
+    return [event.size for event in _record(step) if event.device is not None]
 
 
 def seconds(step: Step, device: torch.device, calls: int = 1) -> float:

@@ -71,12 +71,6 @@ def events(profile: Any) -> list[Event]:
     return sorted(found, key=lambda event: event.time)
 
 
-def sizes(profile: Any) -> list[int]:
-    """The signed size of each allocation and release in a finished profile, in order."""
-    found = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(found, key=lambda event: event.start_ns())]
-
-
 def mark(name: str) -> None:
     """An empty span, which goes through no dispatcher."""
     with torch._C._profiler._RecordFunctionFast(name):

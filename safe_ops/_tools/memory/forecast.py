@@ -74,11 +74,7 @@ def _demand(example: Example, level: str, device: torch.device) -> Demand:
         torch.autograd.backward(outputs, [output.new_ones(()).expand(output.shape) for output in outputs])
     record = profiling.events(profile)
     turn = next(index for index, event in enumerate(record) if events.read(event))
-    start = next((e.total - e.size for e in record if e.device == device and e.total is not None), 0)
-    held = [0]
-    for event in record:
-        size, total = (event.size, event.total) if event.device == device else (0, None)
-        held.append(held[-1] + size if total is None else total - start)
+    held = measure.held_through(record, device)
     return Demand(max(held[: turn + 1]), held[turn], max(held[turn:]))
 
 
