@@ -22,8 +22,9 @@ py::dict totals() {
   using namespace py::literals;
   const Budget::Totals all = (LedgerLock(), Budget::totals);
   return py::dict("dropped"_a = all.dropped, "dropped_bytes"_a = all.dropped_bytes, "rebuilt"_a = all.rebuilt,
-                  "failures"_a = all.failures, "forward_time"_a = all.forward_time, "rebuild_time"_a = all.rebuild_time,
-                  "deferred"_a = all.deferred, "tiles"_a = all.tiles, "whole"_a = all.whole, "limit"_a = all.limit);
+                  "failures"_a = all.failures, "overshoots"_a = all.overshoots, "forward_time"_a = all.forward_time,
+                  "rebuild_time"_a = all.rebuild_time, "deferred"_a = all.deferred, "tiles"_a = all.tiles,
+                  "whole"_a = all.whole, "limit"_a = all.limit);
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ class Budget {
 
   // Of all this process's budgets. The times are modelled, and only their ratio means anything.
   struct Totals {
-    int64_t dropped, dropped_bytes, rebuilt, failures;
+    int64_t dropped, dropped_bytes, rebuilt, failures, overshoots;
     int64_t deferred, tiles, whole;  // operators that began a deferred tensor, and how those were computed
     double forward_time, rebuild_time;
     int64_t limit;  // of the latest step

@@ -94,6 +94,7 @@ void Room::after_backward(bool keeps_graph) {
   end(keeps_graph);
   const saved::Overshoot overshoot = std::exchange(overshoot_, {});
   threshold_ = 0;
+  Budget::totals.overshoots += overshoot.peak > limit_;
   budget_->misjudged += overshoot.peak > limit_ && has_wide_;
   if (overshoot.peak <= limit_ || std::exchange(budget_->has_warned, true)) return;
   const int64_t limit = limit_;

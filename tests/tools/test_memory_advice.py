@@ -135,6 +135,24 @@ loss = lambda: model(torch.randn(2048, 8)).relu().sum()
     assert report["line"] == 'safe_ops.patch(budget="32MiB")'  # a budget does not count the mapped file
 
 
+@pytest.mark.slow
+def test_memory_that_a_budget_does_not_count_is_left_room(memory_of):
+    source = f"rows = 8192\n{DEEP}dataset = torch.ones(2**22).share_memory_()\n{LOOP}"
+    report = memory_of(source, "--memory", "64MiB")
+    assert "it ran and took" in report["verdict"] and 'budget="47' in report["line"]
+
+
+def test_weights_in_one_mapped_file_count_once(tmp_path):
+    torch.save(nn.Linear(2048, 2048).state_dict(), tmp_path / "weights.pt")
+    idle = measured(lambda: None)
+    with safe_ops.memory(quiet=True, predict=False) as report:
+        model = nn.Linear(2048, 2048, device="meta").requires_grad_(False)
+        model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+        model(torch.ones(2, 2048, requires_grad=True)).sum().backward()
+    assert report.peak - report.before == pytest.approx(16 * MIB, rel=0.02)
+    assert report.split["weights"] - idle.split["weights"] == pytest.approx(16 * MIB, rel=0.02)
+
+
 def measured(step, **options):
     with safe_ops.memory(quiet=True, **options) as report:
         step()
@@ -210,8 +228,8 @@ def test_what_a_gradient_penalty_saves_is_saved_and_is_not_forecast():
     ("step", "trial", "words", "line"),
     [
         (Step(9000, is_compiled=True), None, "before torch.compile", 'model = safe_ops.convert(model, budget="4KiB")'),
-        (Step(9000, budget=8192), None, "not been tried", 'safe_ops.patch(budget="4KiB")'),
-        (Step(9000, budget=4096, batch_that_fits=3), None, "a batch of about 3", None),
+        (Step(9000, budget=99999), None, "not been tried", 'safe_ops.patch(budget="4KiB")'),
+        (Step(9000, budget=4096, overshot=True, batch_that_fits=3), None, "a batch of about 3", None),
         (Step(3000, ran_out=True), Step(3000, ran_out=True), "ran out too", None),
         (Step(3000, ran_out=True), Step(6000, fixed=5000), "cannot help", None),
         (Step(4000, fixed=3900), None, "cannot make it much smaller", None),
@@ -219,5 +237,5 @@ def test_what_a_gradient_penalty_saves_is_saved_and_is_not_forecast():
     ],
 )
 def test_verdicts(step, trial, words, line):
-    advice = advise(step, 4096, True, trial)
+    advice = advise(step, 4096, True, [trial] if trial else [])
     assert words in advice.verdict and advice.line == line

@@ -55,16 +55,16 @@ def _investigate(arguments: argparse.Namespace, capacity: int | None) -> tuple[M
     report, status = measure_script(arguments)
     if report:
         report.capacity = capacity or report.capacity
-        budget = report._advice().budget
-    else:
-        budget = advise(None, capacity, bool(capacity)).budget if status == _KILLED else None
     # Each process of a distributed job would decide by itself, and wait for those that had not run again.
-    if not budget or arguments.no_predict or os.environ.get("WORLD_SIZE", "1") != "1":
+    if arguments.no_predict or os.environ.get("WORLD_SIZE", "1") != "1" or not (report or status == _KILLED):
         return report, status
-    print(f'safe-ops memory: the step does not fit, so it runs again with budget="{budget}"', file=sys.stderr)
-    trial, _ = measure_script(arguments, budget)
-    if report:
-        report._trial = trial
-    elif trial:
-        trial.capacity, trial._was_killed = capacity or trial.capacity, True
-    return report or trial, status
+    while budget := (report._advice() if report else advise(None, capacity, bool(capacity))).budget:
+        print(f'safe-ops memory: the step does not fit, so it runs again with budget="{budget}"', file=sys.stderr)
+        trial, _ = measure_script(arguments, budget)
+        if trial is None:
+            break
+        if report:
+            report._trials.append(trial)
+        else:
+            report, trial.capacity, trial._was_killed = trial, capacity or trial.capacity, True
+    return report, status

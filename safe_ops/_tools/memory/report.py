@@ -43,7 +43,7 @@ class MemoryReport:
         self._demands: dict[str | None, set[tuple[int, int]]] = {}  # by level: fixed bytes, and those that grow
         self._devices_capacity: int | None = None
         self._step: Step | None = None
-        self._trial: MemoryReport | None = None  # of the same script, under the budget that is advised
+        self._trials: list[MemoryReport] = []  # of the same script, under the budgets that were advised
         self._was_killed = False  # with no budget, so that this is the report of a trial
 
     def _fill(self, recorder: Recorder, from_step: int = 0) -> None:
@@ -78,6 +78,7 @@ class MemoryReport:
             fixed=max(timeline.fixed()),
             uncounted=sum(each.size for each in owned if each.is_foreign),
             budget=self.budget["limit"] if self.budget else None,
+            overshot=len({each.get("overshoots") for each in recorder.budget_totals}) > 1,
             is_compiled=recorder.calls.any_compiled,
             levels=self.levels,
         )
@@ -105,15 +106,15 @@ class MemoryReport:
             self._demands[level] = {(total - grows, grows + shift) for total, grows, shift in moments}
 
     def _advice(self) -> Advice:
-        def step_of(report: MemoryReport | None) -> Step | None:
-            if report is None or report._step is None:
-                return None
-            return dataclasses.replace(report._step, batch_that_fits=report._batch_within(self.capacity, None))
-
         if not (self.tensors or self.out_of_memory):
             return Advice("No backward pass found a tensor that had been kept for it.")
-        first, trial = (None, self) if self._was_killed else (self, self._trial)
-        return advise(step_of(first), self.capacity, self.capacity != self._devices_capacity, step_of(trial))
+        steps = [
+            dataclasses.replace(each._step, batch_that_fits=each._batch_within(self.capacity, None))
+            for each in (self, *self._trials)
+            if each._step
+        ]
+        first, trials = (None, steps) if self._was_killed else (steps[0], steps[1:])
+        return advise(first, self.capacity, self.capacity != self._devices_capacity, trials)
 
     @property
     def verdict(self) -> str:

@@ -1,5 +1,6 @@
 """Follows each allocation on one device through a recording."""
 
+import bisect
 import dataclasses
 import itertools
 from collections import Counter
@@ -147,11 +148,18 @@ class Timeline:
             if self._adopted.pop(address) is self._live.get(address) and self.device.type == "cpu":
                 self._release(address, event)
         self._adopt({address: Block(each.size) for address, each in owned.items() if address not in self._live})
-        for address, each in owned.items():
-            self._live[address].role, self._live[address].in_step = each.role, False
+        for address in owned.keys() & self._live.keys():
+            self._live[address].role, self._live[address].in_step = owned[address].role, False
 
     def _adopt(self, blocks: dict[int, Block]) -> None:
         """The profiler does not see other threads, in which loaders make weights, nor mapped files."""
+        starts = sorted(self._live) if blocks else []
+        for address in list(blocks):
+            # A mapped file may have been seen as one block, of which each weight is a part.
+            below = bisect.bisect(starts, address) - 1
+            if below >= 0 and address < starts[below] + (whole := self._live[starts[below]]).size:
+                whole.role, whole.in_step = census.WEIGHTS, False
+                del blocks[address]
         self._adopted |= blocks
         self._live |= blocks
         added, total = [(block, block.size) for block in blocks.values()], sum(each.size for each in blocks.values())

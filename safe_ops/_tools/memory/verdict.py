@@ -1,12 +1,14 @@
 """From a measured step to what its user should do about it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._sizes import size
 
 _WORTH_A_LINE = 0.95  # of the peak
 _MOSTLY = 0.85
+_MOST_TRIALS = 2
 _CONVERT = {
     "recompute=True": "model = safe_ops.convert(model)",
     'recompute="more"': 'model = safe_ops.convert(model, recompute="more")',
@@ -23,6 +25,7 @@ class Step:
     fixed: int = 0  # the most that weights, gradients and the optimizer took at once
     uncounted: int = 0  # weights in memory that a budget does not count, as a mapped file is
     budget: int | None = None  # the one that it ran under
+    overshot: bool = False  # that could not be met
     is_compiled: bool = False
     levels: dict[str, int] = dataclasses.field(default_factory=dict)
     batch_that_fits: int | None = None
@@ -34,7 +37,7 @@ class Advice(NamedTuple):
     budget: str | None = None  # one that the line sets, and that is worth a trial
 
 
-def advise(step: Step | None, room: int | None, is_given: bool, trial: Step | None = None) -> Advice:
+def advise(step: Step | None, room: int | None, is_given: bool, trials: Sequence[Step] = ()) -> Advice:
     """`room` is a size that the user gave, or else the device's. No step means that the system killed the script."""
     if step and not step.ran_out and (room is None or step.peak <= room):
         return _for_a_step_that_fits(step, room)
@@ -44,26 +47,48 @@ def advise(step: Step | None, room: int | None, is_given: bool, trial: Step | No
         trouble = f"The step ran out of memory while it held {size(step.peak)}."
     else:
         trouble = f"The step takes {size(step.peak)}, and does not fit in {size(room or 0)}."
-    known = trial or step
-    if known and room is not None and known.fixed > room:
-        fixed = f"the weights, their gradients and the optimizer alone take {size(known.fixed)}"
-        return Advice(f"{trouble} safe_ops cannot help, since {fixed}. {_SMALLER_WEIGHTS}")
-    budget = _as_argument(room - (step.uncounted if step else 0)) if is_given and room else "auto"
-    line = f'safe_ops.patch(budget="{budget}")'
-    if step and step.is_compiled:
+    last = trials[-1] if trials else step
+    if last and room is not None and last.fixed > room:
+        fixed = f"the weights, their gradients and the optimizer alone take {size(last.fixed)}"
+        advice = Advice(f"safe_ops cannot help, since {fixed}. {_SMALLER_WEIGHTS}")
+    elif last and last.is_compiled:
         verdict = "No budget bounds compiled code, but this line before torch.compile makes it keep less:"
-        return Advice(f"{trouble} {verdict}", f'model = safe_ops.convert(model, budget="{budget}")')
-    if step and step.budget and not step.ran_out and room and step.peak - step.uncounted > step.budget <= room:
-        return Advice(f"{trouble} That is the least that its budget could reach. {_beyond_a_budget(step)}")
-    if trial is None:
-        verdict = "Add this line at the top of the script. It has not been tried, and it warns if it cannot be met:"
-        return Advice(f"{trouble} {verdict}", line, budget)
-    if trial.ran_out:
-        return Advice(f"{trouble} Under {line} it ran out too, at {size(trial.peak)}. {_beyond_a_budget(trial)}")
-    if room is not None and trial.peak > room:
-        least = f"With the line below it took {size(trial.peak)}, which is still too much."
-        return Advice(f"{trouble} {least} {_beyond_a_budget(trial)}", line)
-    return Advice(f"{trouble} With this line at the top of the script, it ran and took {size(trial.peak)}:", line)
+        advice = Advice(verdict, f'model = safe_ops.convert(model, budget="{_budget_for(last, room, is_given)}")')
+    else:
+        advice = _for_a_budget(last, len(trials), room, is_given)
+    return advice._replace(verdict=f"{trouble} {advice.verdict}")
+
+
+def _for_a_budget(last: Step | None, trials: int, room: int | None, is_given: bool) -> Advice:
+    """`last` is the latest run, which was the last of the trials if there were any."""
+    if last and trials:
+        line = _patch(_as_argument(last.budget) if is_given and last.budget else "auto")
+        if last.ran_out:
+            return Advice(f"Under {line} it ran out too, at {size(last.peak)}. {_beyond_a_budget(last)}")
+        if room is None or last.peak <= room:
+            return Advice(f"With this line at the top of the script, it ran and took {size(last.peak)}:", line)
+        if last.overshot or trials >= _MOST_TRIALS or not is_given:
+            least = f"With the line below it took {size(last.peak)}, which is still too much."
+            return Advice(f"{least} {_beyond_a_budget(last)}", line)
+    elif last and last.budget and last.overshot:
+        return Advice(f"That is the least that its budget could reach. {_beyond_a_budget(last)}")
+    budget = _budget_for(last, room, is_given)
+    verdict = "Add this line at the top of the script. It has not been tried, and it warns if it cannot be met:"
+    return Advice(verdict, _patch(budget), budget)
+
+
+def _budget_for(step: Step | None, room: int | None, is_given: bool) -> str:
+    """It leaves room for what a budget does not count, such as shared memory. Only a run under one shows it all."""
+    if not (is_given and room):
+        return "auto"
+    uncounted = step.uncounted if step else 0
+    if step and step.budget and not step.ran_out:
+        uncounted = max(uncounted, step.peak - step.budget + room // 100)
+    return _as_argument(max(room - uncounted, 1024))
+
+
+def _patch(budget: str) -> str:
+    return f'safe_ops.patch(budget="{budget}")'
 
 
 def _for_a_step_that_fits(step: Step, room: int | None) -> Advice:
@@ -76,7 +101,7 @@ def _for_a_step_that_fits(step: Step, room: int | None) -> Advice:
     if step.fixed > _MOSTLY * step.peak:
         fixed = f"the weights, their gradients and the optimizer take {size(step.fixed)}"
         return Advice(f"{fits} safe_ops cannot make it much smaller, since {fixed}.")
-    line = 'model = safe_ops.convert(model, budget="auto")' if step.is_compiled else 'safe_ops.patch(budget="auto")'
+    line = 'model = safe_ops.convert(model, budget="auto")' if step.is_compiled else _patch("auto")
     return Advice(f"{fits} If a larger batch does not, add this line:", line)
 
 
@@ -88,8 +113,8 @@ def _beyond_a_budget(step: Step) -> str:
 
 
 def _as_argument(count: int) -> str:
-    """Rounded down, by less than 1%."""
+    """Rounded down, by about 3% at most."""
     for unit, scale in {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}.items():
-        if count >= scale and count % scale < count / 100:
+        if count >= 32 * scale or count % scale == 0:
             return f"{count // scale}{unit}"
     return str(count)
