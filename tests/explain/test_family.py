@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from support import leaf
 from support.cases import cases, load
-from support.fixes import GIVES_CODE, has_code, run_edited
+from support.fixes import GIVES_CODE, has_code, run_edited, skip_unless_explain_compiles
 from support.sparing import Reverse
 from torch import nn
 
@@ -273,6 +273,8 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_a_program(program):
+    if PROGRAMS[program][0] == "compiled":
+        skip_unless_explain_compiles()
     check(program, *PROGRAMS[program])
 
 
@@ -286,6 +288,8 @@ def test_what_only_compilation_meets_is_no_conflict_otherwise(program):
 
 
 def test_an_eager_conflict_in_compiled_code_has_its_own_lines_and_is_listed_once():
+    skip_unless_explain_compiles()
+
     class Net(nn.Module):
         def __init__(self):
             super().__init__()

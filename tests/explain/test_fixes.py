@@ -10,7 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 from support.cases import cases, load
-from support.fixes import edited, executed, has_code, needs_columns, run_edited, settings_changed
+from support.fixes import (
+    edited,
+    executed,
+    has_code,
+    needs_columns,
+    run_edited,
+    settings_changed,
+    skip_unless_explain_compiles,
+)
 
 import safe_ops
 
@@ -102,6 +110,8 @@ IN_WORDS = {
 
 @cases("drop_in", "guard", "silent", "views", "compiled")
 def test_a_case(path):
+    if path.stem == "compiled_functional_relu_twice":
+        skip_unless_explain_compiles()
     run = load(path).run
     with contextlib.suppress(RuntimeError), safe_ops.explain(quiet=True) as report:
         run(False)

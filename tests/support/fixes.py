@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from safe_ops._torch.explain import COMPILES_UNDER_MODES
+
 GIVES_CODE = sys.version_info >= (3, 11)
 needs_columns = pytest.mark.skipif(not GIVES_CODE, reason="this Python gives advice in words only")
 
@@ -83,3 +85,8 @@ def run_edited(path, conflicts, function, *args):
     """Calls a function of a file on stock PyTorch, with the fixes made."""
     with settings_changed(conflicts):
         return executed(edited(path.read_text(), conflicts))[function](*args)
+
+
+def skip_unless_explain_compiles():
+    if not COMPILES_UNDER_MODES:
+        pytest.skip("this torch cannot compile under a dispatch mode, so explain runs compiled code eagerly")
