@@ -142,6 +142,13 @@ def test_memory_that_a_budget_does_not_count_is_left_room(memory_of):
     assert "it ran and took" in report["verdict"] and 'budget="47' in report["line"]
 
 
+@pytest.mark.slow
+def test_a_line_under_which_the_script_fails_is_not_advised(memory_of):
+    source = f"import safe_ops\nassert not safe_ops._guard.scope.current()\nrows = 8192\n{DEEP}{LOOP}"
+    report = memory_of(source, "--memory", "64MiB")
+    assert "Under a budget the script failed" in report["verdict"] and report["line"] is None
+
+
 def test_weights_in_one_mapped_file_count_once(tmp_path):
     torch.save(nn.Linear(2048, 2048).state_dict(), tmp_path / "weights.pt")
     idle = measured(lambda: None)

@@ -61,10 +61,10 @@ def _investigate(arguments: argparse.Namespace, capacity: int | None) -> tuple[M
     while budget := (report._advice() if report else advise(None, capacity, bool(capacity))).budget:
         print(f'safe-ops memory: the step does not fit, so it runs again with budget="{budget}"', file=sys.stderr)
         trial, _ = measure_script(arguments, budget)
-        if trial is None:
-            break
         if report:
             report._trials.append(trial)
-        else:
+        elif trial:
             report, trial.capacity, trial._was_killed = trial, capacity or trial.capacity, True
+        else:
+            break
     return report, status

@@ -43,7 +43,7 @@ class MemoryReport:
         self._demands: dict[str | None, set[tuple[int, int]]] = {}  # by level: fixed bytes, and those that grow
         self._devices_capacity: int | None = None
         self._step: Step | None = None
-        self._trials: list[MemoryReport] = []  # of the same script, under the budgets that were advised
+        self._trials: list[MemoryReport | None] = []  # of the same script, under the budgets that were advised
         self._was_killed = False  # with no budget, so that this is the report of a trial
 
     def _fill(self, recorder: Recorder, from_step: int = 0) -> None:
@@ -105,14 +105,13 @@ class MemoryReport:
             self.levels[level] = max(total + shift for total, _, shift in moments)
             self._demands[level] = {(total - grows, grows + shift) for total, grows, shift in moments}
 
+    def _facts(self, room: int | None) -> Step | None:
+        return self._step and dataclasses.replace(self._step, batch_that_fits=self._batch_within(room, None))
+
     def _advice(self) -> Advice:
         if not (self.tensors or self.out_of_memory):
             return Advice("No backward pass found a tensor that had been kept for it.")
-        steps = [
-            dataclasses.replace(each._step, batch_that_fits=each._batch_within(self.capacity, None))
-            for each in (self, *self._trials)
-            if each._step
-        ]
+        steps = [each._facts(self.capacity) if each else None for each in (self, *self._trials)]
         first, trials = (None, steps) if self._was_killed else (steps[0], steps[1:])
         return advise(first, self.capacity, self.capacity != self._devices_capacity, trials)
 

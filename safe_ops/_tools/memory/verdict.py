@@ -37,8 +37,8 @@ class Advice(NamedTuple):
     budget: str | None = None  # one that the line sets, and that is worth a trial
 
 
-def advise(step: Step | None, room: int | None, is_given: bool, trials: Sequence[Step] = ()) -> Advice:
-    """`room` is a size that the user gave, or else the device's. No step means that the system killed the script."""
+def advise(step: Step | None, room: int | None, is_given: bool, trials: Sequence[Step | None] = ()) -> Advice:
+    """`room` is a size that the user gave, or else the device's. A run that left no report is None."""
     if step and not step.ran_out and (room is None or step.peak <= room):
         return _for_a_step_that_fits(step, room)
     if step is None:
@@ -48,7 +48,9 @@ def advise(step: Step | None, room: int | None, is_given: bool, trials: Sequence
     else:
         trouble = f"The step takes {size(step.peak)}, and does not fit in {size(room or 0)}."
     last = trials[-1] if trials else step
-    if last and room is not None and last.fixed > room:
+    if trials and not last:
+        advice = Advice("Under a budget the script failed or was killed, so see its output above.")
+    elif last and room is not None and last.fixed > room:
         fixed = f"the weights, their gradients and the optimizer alone take {size(last.fixed)}"
         advice = Advice(f"safe_ops cannot help, since {fixed}. {_SMALLER_WEIGHTS}")
     elif last and last.is_compiled:
