@@ -16,6 +16,7 @@ from .race import Result
 from .variants import VARIANTS
 
 _CPU = torch.device("cpu")
+_PIECE = 64 << 20
 
 
 class Race:
@@ -116,7 +117,9 @@ class Race:
     def run(self, rounds: int, allocator: str, most_rounds: int = 0) -> list[Result]:
         if allocator == "warm" and self.device.type == "cpu":
             # The heap grows for many steps as it fragments, and each new page would be a fault in someone's time.
-            torch.zeros(2 * (max(self.peaks.values()) - self.resting), dtype=torch.uint8)
+            # Pieces fill its holes first, where one block would be added to its end for each model.
+            pieces = 2 * (max(self.peaks.values()) - self.resting) // _PIECE + 1
+            [torch.zeros(_PIECE, dtype=torch.uint8) for _ in range(pieces)]
         results = race.timed(self.case, self.steps, self.device, rounds, most_rounds)
         for result in results:
             result.peak_bytes, result.allocator = self.peaks[result.contender], allocator
