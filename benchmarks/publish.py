@@ -95,7 +95,7 @@ def _shares(races: list[Race], what: str, columns: dict[str, str], with_noise: b
     return _table([what, "Stock, MiB", *columns.values(), *["Noise"] * with_noise], rows)
 
 
-def _headlines(races: list[Race], run: dict[str, str]) -> str:
+def _headlines(races: list[Race]) -> str:
     columns = {
         OURS: CONVERT,
         CHECKPOINT: "Checkpointing",
@@ -104,11 +104,11 @@ def _headlines(races: list[Race], run: dict[str, str]) -> str:
     }
     results = [result for race in races for result in race.values()]
     note = (
-        "Each cell is peak memory / step time, as shares of stock PyTorch's. The peak is the whole footprint, with\n"
-        f"the weights, gradients, AdamW's state and the loss, in float32 on {run['threads']} CPU cores."
+        "Each cell is peak memory / step time, as shares of stock PyTorch's. A time typically varied by\n"
+        f"±{statistics.median(result.farthest for result in results if result.contender != STOCK):.2f} between rounds."
     )
     if any(result.is_over_budget for result in results):
-        note += '\n"Over" marks a budget that could not be met.'
+        note += ' "Over" marks a budget that could not be met.'
     return f"{_shares(races, 'Model and batch', columns, with_noise=False)}\n\n{note}"
 
 
@@ -144,8 +144,8 @@ def _peers(races: list[Race]) -> str:
         "compile, budget 0.5": "With its budget at 0.5",
         COMPILED: "`compile(convert())`",
     }
-    waits = [race[name].compile_seconds for race in races for name in columns]
-    note = f"Compiling took {min(waits):.0f} to {max(waits):.0f} seconds for each."
+    waits = ", ".join(f"{race[name].compile_seconds:.0f}" for race in races for name in columns)
+    note = f"Compiling took {waits} seconds, in that order. The later ones reuse kernels that the first compiled."
     return f"{_shares(races, 'Model and input', columns)}\n\n{note}"
 
 
@@ -177,7 +177,7 @@ def tables() -> dict[str, str]:
     data = json.loads(DATA.read_text())
     races = {name: _races(data[name]) for name in SECTIONS if name not in ("modelled", "ops")}
     run = (
-        "Every figure is from one run of `./run bench --publish`. It took {minutes} minutes on {threads} threads of\n"
+        "`./run bench --publish` measured every figure in one sitting of {minutes} minutes on {threads} threads of\n"
         "{processor} ({instructions}), with torch {torch}, transformers {transformers} and Python {python}.\n"
         "The real models, the families and `torch.compile` had {rounds} rounds, and the rest had at least {others}."
     )
@@ -185,7 +185,7 @@ def tables() -> dict[str, str]:
     rounds = min(row["rounds"] for name in slow for row in data[name])
     others = min(row["rounds"] for name in SECTIONS if name not in (*slow, "modelled") for row in data[name])
     return {
-        "headlines": _headlines(races["real"], data["run"]),
+        "headlines": _headlines(races["real"]),
         "run": run.format(**data["run"], rounds=rounds, others=others),
         "real": _real(races["real"]),
         "families": _families(races["families"]),
