@@ -237,6 +237,7 @@ def test_what_a_gradient_penalty_saves_is_saved_and_is_not_forecast():
         (Step(9000, is_compiled=True), None, "before torch.compile", 'model = safe_ops.convert(model, budget="4KiB")'),
         (Step(9000, budget=99999), None, "not been tried", 'safe_ops.patch(budget="4KiB")'),
         (Step(9000, budget=4096, overshot=True, batch_that_fits=3), None, "a batch of about 3", None),
+        (Step(9000, budget=4096, overshot=True, uncounted=2000), None, "p.data.clone()", None),
         (Step(3000, ran_out=True), Step(3000, ran_out=True), "ran out too", None),
         (Step(3000, ran_out=True), Step(6000, fixed=5000), "cannot help", None),
         (Step(4000, fixed=3900), None, "cannot make it much smaller", None),

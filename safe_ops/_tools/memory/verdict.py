@@ -110,6 +110,11 @@ def _for_a_step_that_fits(step: Step, room: int | None) -> Advice:
 def _beyond_a_budget(step: Step) -> str:
     if step.fixed > _MOSTLY * step.peak:
         return f"The weights, their gradients and the optimizer are most of that. {_SMALLER_WEIGHTS}"
+    if step.uncounted > (1 - _WORTH_A_LINE) * step.peak:
+        return (
+            f"A budget cannot recompute from the {size(step.uncounted)} of weights that are mapped from a file. Copy "
+            "them after loading, with `for p in model.parameters(): p.data = p.data.clone()`, and measure again."
+        )
     batch = f"a batch of about {step.batch_that_fits}" if step.batch_that_fits else "a smaller batch or smaller inputs"
     return f"Use {batch} with the budget, and accumulate gradients."
 
