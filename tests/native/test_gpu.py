@@ -235,7 +235,7 @@ def test_too_little_memory_puts_the_check_off(emulator, monkeypatch, caplog, cap
         torch.testing.assert_close((ours(x), ours.state_dict()), (norm(x), norm.state_dict()))
         assert cli.main(["check"]) == 2 and "FAIL" not in capsys.readouterr().out
         assert launches() == 0
-    assert ["no memory free" in message for message in caplog.messages] == [True]
+    assert ["no memory free" in text for name, _, text in caplog.record_tuples if name == "safe_ops"] == [True]
     assert F.relu(leaf(9)).grad_fn.name().startswith("Safe")
 
 
