@@ -5,21 +5,23 @@
 // by the system's. Blocks that are mapped one by one leave no holes, and huge pages spare them most of their faults.
 #pragma once
 
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __GLIBC__
 #include <malloc.h>
 #include <sys/mman.h>
-
-#include <atomic>
-#include <cstdint>
+#endif
 
 namespace safe_ops::recompute::pages {
 
+#ifdef __GLIBC__
 inline std::atomic<bool> are_mapped{false};
 
 // It lasts for good, since malloc has no way back to its own choice. MALLOC_MMAP_MAX_=0 overrides it.
 inline void map_large_blocks() {
-#ifdef M_MMAP_THRESHOLD
   if (!are_mapped.exchange(true)) mallopt(M_MMAP_THRESHOLD, 1 << 20);
-#endif
 }
 
 inline void after_allocating(void* memory, size_t bytes) {
@@ -28,5 +30,9 @@ inline void after_allocating(void* memory, size_t bytes) {
   const uintptr_t from = (uintptr_t(memory) + kHuge - 1) & -kHuge, to = (uintptr_t(memory) + bytes) & -kHuge;
   if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_HUGEPAGE);
 }
+#else
+inline void map_large_blocks() {}
+inline void after_allocating(void*, size_t) {}
+#endif
 
 }  // namespace safe_ops::recompute::pages

@@ -1,13 +1,11 @@
 """The ways to start several processes that docs/recipes.md and docs/distributed.md name, over gloo on the loopback."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import python_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")]
 
@@ -76,15 +74,13 @@ accelerator.end_training()
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, monkeypatch):
     """Runs Python with these arguments beside a train.py, and gives what its two ranks wrote."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def call(script, *arguments):
         (tmp_path / "train.py").write_text(script)
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, *arguments]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+        result = python_in(tmp_path, *arguments)
         assert result.returncode == 0, result.stderr
         return [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
 

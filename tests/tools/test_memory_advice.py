@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from support import python_in
+from support.steps import measured
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -160,14 +161,8 @@ def test_weights_in_one_mapped_file_count_once(tmp_path):
     assert report.split["weights"] - idle.split["weights"] == pytest.approx(16 * MIB, rel=0.02)
 
 
-def measured(step, **options):
-    with safe_ops.memory(quiet=True, **options) as report:
-        step()
-    return report
-
-
-def blocks(count=4):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(count)))
+def blocks():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(4)))
 
 
 def test_a_block_that_runs_out_of_memory_reports_and_raises(capsys):

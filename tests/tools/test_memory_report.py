@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import CPU, assert_same, growth, native, state_and_gradients
 from support.networks import UNet
-from support.steps import KINDS, LEVELS, adam_step, check_peak_and_forecast
+from support.steps import KINDS, LEVELS, adam_step, check_peak_and_forecast, measured
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,12 +21,6 @@ WIDE = ROWS * WIDTH * 4
 
 def mlp():
     return nn.Sequential(nn.Linear(16, WIDTH), nn.LayerNorm(WIDTH), nn.GELU(), nn.Linear(WIDTH, 4))
-
-
-def measured(step, **options):
-    with safe_ops.memory(quiet=True, **options) as report:
-        step()
-    return report
 
 
 @pytest.mark.slow

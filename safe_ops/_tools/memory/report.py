@@ -70,7 +70,7 @@ class MemoryReport:
         calls = timeline.calls or recorder.calls.of_node.values()
         self.batch = recorder.batch or next((call.batch for call in reversed(calls) if call.batch), None)
         self.budget = spending.between(recorder.budget_totals[from_step], recorder.budget_totals[-1])
-        self._predict(recorder, timeline)
+        self._predict(recorder, timeline, totals)
         owned = [each for (device, _), each in recorder.roles[-1].items() if device == timeline.device]
         self._step = Step(
             max(self.peak, timeline.highest) if self.budget else self.peak,  # a budget's first step knows least
@@ -78,13 +78,13 @@ class MemoryReport:
             fixed=max(timeline.fixed()),
             uncounted=sum(each.size for each in owned if each.is_foreign),
             budget=self.budget["limit"] if self.budget else None,
-            overshot=len({each.get("overshoots") for each in recorder.budget_totals}) > 1,
+            overshot=recorder.budget_totals[-1].get("overshoots") != recorder.budget_totals[0].get("overshoots"),
             is_compiled=recorder.calls.any_compiled,
             levels=self.levels,
         )
 
-    def _predict(self, recorder: Recorder, timeline: Timeline) -> None:
-        totals, growing = timeline.totals(), timeline.growing()
+    def _predict(self, recorder: Recorder, timeline: Timeline, totals: list[int]) -> None:
+        growing = timeline.growing()
         if not recorder.failure:
             self._demands[None] = {(total - grows, grows) for total, grows in zip(totals, growing, strict=True)}
         if not (recorder.predict and timeline.passes):

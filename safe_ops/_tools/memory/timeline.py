@@ -167,7 +167,7 @@ class Timeline:
             self._at_start += added
             self._total += total
         elif blocks:  # a GPU's total has counted them since it last jumped
-            jumps = ((n, each, step) for step in self._steps() for each, n in step if each.made_in == "unseen")
+            jumps = ((n, each, step) for step in self._all_changes() for each, n in step if each.made_in == "unseen")
             _, unseen, step = max(jumps, key=lambda jump: jump[0])
             step += [*added, (unseen, -total)]
 
@@ -224,16 +224,18 @@ class Timeline:
         if changes:
             self.moments.append(Moment(changes, self._phase, self._running, self._pending))
 
-    def _steps(self) -> list[Changes]:
+    def _all_changes(self) -> list[Changes]:
         return [self._at_start, *(moment.changes for moment in self.moments)]
 
     def _sums(self, counts: Callable[[Block], bool]) -> list[int]:
-        return list(itertools.accumulate(sum(size for block, size in step if counts(block)) for step in self._steps()))
+        return list(
+            itertools.accumulate(sum(size for block, size in step if counts(block)) for step in self._all_changes())
+        )
 
     def held_at(self, index: int) -> Counter[Block]:
         """The bytes of each block, at this index of the totals."""
         held: Counter[Block] = Counter()
-        for block, size in itertools.chain(*self._steps()[: index + 1]):
+        for block, size in itertools.chain(*self._all_changes()[: index + 1]):
             held[block] += size
         return +held
 
